@@ -1,0 +1,194 @@
+"""Tables in text, separated or aligned, and the sheets of workbooks."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from dataclasses import replace
+from typing import BinaryIO
+
+import numpy as np
+import polars as pl
+
+from optdsl.data.contents import require
+from optdsl.data.layout import Layout, aligned_to_tabs, find_layout, head, sniff_separator
+from optdsl.data.numerals import EITHER_WAY, is_number, parse_columns
+from optdsl.data.table import Table
+from optdsl.errors import DataError
+
+# "#N/A" and "#1" are cells, so a comment needs a blank after its mark.
+_COMMENT = re.compile(rb"^(?:[#%]+(?:[ \t].*)?|sep=.|```\w*)$", re.MULTILINE)
+# A report that ends in its table, as NIST's reference files do, with "Data:" before the column names.
+_REPORT = re.compile(r"(?s:.*)\nData:(?= +\w.*\n\s*[-+.0-9][-+.0-9eE \t]*\n)")
+_PLAIN_NUMBER = re.compile(r"|[-+]?[0-9]{0,15}(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+
+
+def read_table(text: bytes, source: str) -> Table | np.ndarray:
+    """A Table, or an array if the text has only numbers and no header."""
+    start = head(text)
+    if report := _REPORT.match(start):
+        text = b"\n" * report[0].count("\n") + text[len(report[0].encode()) :]
+    if b"#" in text or re.search("^(%|sep=|```)", start, re.MULTILINE):
+        text = _COMMENT.sub(b"", text)
+    if not (sample := head(text)).strip():
+        raise DataError(f"{source} has no data", "save or export it again")
+    separator = sniff_separator(sample)
+    if separator is None:
+        text = aligned_to_tabs(text, sample)
+    layout = find_layout(head(text), separator or "\t", source)
+    if layout.names is None:
+        layout = replace(layout, names=_names_in_comment(start, separator, len(layout.rows[0])))
+    return _build(text, separator, layout, source)
+
+
+def read_workbook(stream: BinaryIO, source: str) -> Table | np.ndarray:
+    """The first visible sheet that holds numbers, laid out by the same rules as text."""
+    calamine = require("python_calamine", "excel", f"reading {source}")
+    book = calamine.CalamineWorkbook.from_filelike(stream)
+    chosen: list[list[object]] = []
+    for sheet in book.sheets_metadata:
+        if sheet.visible == calamine.SheetVisibleEnum.Visible:
+            rows = book.get_sheet_by_name(sheet.name).to_python(skip_empty_area=False)
+            rows = [[_cell_text(cell) for cell in row] for row in rows]
+            chosen = chosen or rows
+            if sum(any(map(is_number, row)) for row in rows[:200]) > min(1, len(rows) - 2):
+                chosen = rows
+                break
+    margin = min((at for row in chosen for at, cell in enumerate(row) if cell), default=0)
+    written = io.StringIO()
+    csv.writer(written, lineterminator="\n").writerows(row[margin:] for row in chosen)
+    text = written.getvalue().encode()
+    return _build(text, ",", find_layout(head(text), ",", source), source)
+
+
+def _cell_text(cell: object) -> str:
+    if not isinstance(cell, float):
+        return " ".join(str(cell).splitlines())
+    text = repr(cell).removesuffix(".0")
+    return f"{text}0" if re.match(EITHER_WAY, text) else text
+
+
+def _names_in_comment(start: str, separator: str | None, width: int) -> list[str] | None:
+    """The header that NumPy's savetxt writes: a last comment with a name for each column."""
+    comments = re.match(r"(?:[#%]+ *(.*)\n|\s*\n)+", start)
+    names = [name.strip() for name in (comments[1] or "").split(separator)] if comments else []
+    return names if len(names) == width > 1 and not any(map(is_number, names)) else None
+
+
+def _build(text: bytes, separator: str | None, layout: Layout, source: str) -> Table | np.ndarray:
+    frame = _read_cells(text, separator or "\t", layout, source)
+    series = frame.get_columns()
+    columns = [column.to_numpy() if column.dtype == pl.Float64 else np.empty(0) for column in series]
+    texts = [index for index, column in enumerate(series) if column.dtype == pl.String]
+    parsed, strays = (
+        parse_columns([series[index] for index in texts], separator or " ") if texts else ([], {})
+    )
+    for index, column in zip(texts, parsed, strict=True):
+        columns[index] = column
+
+    filled = np.array([_filled_cells(column) for column in series])
+    kept_rows = filled.any(axis=0)
+    lines = layout.first_line + 1 + np.flatnonzero(kept_rows)
+    names = _column_names(layout, filled[:, kept_rows], lines, separator is None, source)
+    rows = slice(None) if kept_rows.all() else kept_rows
+    kept = [_whole_as_integers(columns[index][rows]) for index in names]
+    faults = {
+        names[texts[index]]: (int(kept_rows[:row].sum()), remedy)
+        for index, (row, remedy) in strays.items()
+        if texts[index] in names
+    }
+    table = Table(tuple(names.values()), kept, source, lines, strays=faults)
+    if layout.names is not None or sum(column.dtype.kind == "U" for column in kept) > len(faults):
+        return table
+    matrix = table.matrix()
+    return matrix[:, 0] if len(kept) == 1 else matrix
+
+
+def _read_cells(text: bytes, separator: str, layout: Layout, source: str) -> pl.DataFrame:
+    """Every line below the header: as floats in columns that are plainly numbers, and otherwise as text."""
+    width = max(map(len, [layout.names or [], *layout.rows]))
+    start = 0
+    for _ in range(layout.first_line):
+        start = text.index(b"\n", start) + 1
+    # polars takes the number of columns from the first line, so it gets one that is full.
+    top = separator.join(map(str, range(width))).encode() + b"\n"
+    body = b"".join((top, memoryview(text)[start:]))
+
+    def parse(body: bytes, plain: list[bool]) -> pl.DataFrame:
+        schema = {str(index): pl.Float64 if plain[index] else pl.String for index in range(width)}
+        return pl.read_csv(body, separator=separator, schema=schema)
+
+    # Decimal marks are judged on the whole file, so one doubtful cell sends every column through as text.
+    cells = [[cell for cell in column if cell] for column in _transposed(layout.rows[:20], width)]
+    plain = [bool(column) and all(map(_PLAIN_NUMBER.fullmatch, column)) for column in cells]
+    if separator == ";" or any("," in cell and is_number(cell) for row in layout.rows for cell in row):
+        plain = [False] * width
+    if b'"' not in body or f'{separator} "'.encode() not in body:
+        for attempt in (plain, [False] * width):
+            try:
+                return parse(body, attempt)
+            except pl.exceptions.PolarsError:
+                continue
+    return parse(_requoted(body, separator, width, layout.first_line, source), [False] * width)
+
+
+def _transposed(rows: list[list[str]], width: int) -> list[tuple[str, ...]]:
+    return list(zip(*(row + [""] * (width - len(row)) for row in rows), strict=True))
+
+
+def _requoted(body: bytes, separator: str, width: int, first_line: int, source: str) -> bytes:
+    """The text in the strict quoting that polars reads, or the line that stands in the way."""
+    reader = csv.reader(io.StringIO(body.decode()), delimiter=separator, skipinitialspace=True)
+    written = io.StringIO()
+    writer = csv.writer(written, delimiter=separator, lineterminator="\n")
+    line = first_line
+    for row in reader:
+        if any(cell.strip() for cell in row[width:]):
+            raise _wrong_length(source, line, "more")
+        if row and row[-1].endswith("\n") and body.count(b'"') % 2:
+            raise DataError(f"{source}, line {line}: a quotation mark is never closed", "close or delete it")
+        writer.writerow(row[:width])
+        line = first_line + reader.line_num
+    return written.getvalue().encode()
+
+
+def _filled_cells(column: pl.Series) -> np.ndarray:
+    if column.dtype == pl.String:
+        return column.str.contains(r"\S").fill_null(False).to_numpy()
+    return column.is_not_null().to_numpy() if column.has_nulls() else np.ones(len(column), bool)
+
+
+def _column_names(
+    layout: Layout, filled: np.ndarray, lines: np.ndarray, is_aligned: bool, source: str
+) -> dict[int, str]:
+    """The name of each column to keep, by its position: not the index, and none that is wholly blank."""
+    counts = filled.sum(axis=1)
+    given = layout.names or []
+    names = {}
+    for index in range(int(layout.has_index), len(filled)):
+        name = given[index] if index < len(given) else ""
+        if not name and not counts[index]:
+            continue
+        if not name and index >= (len(given) or len(layout.rows[0])):
+            raise _wrong_length(source, lines[filled[index].argmax()], "more")
+        # Blanks cannot show which cell a short row lacks, so none of its cells can be trusted.
+        if is_aligned and counts[index] < len(lines):
+            raise _wrong_length(source, lines[filled[index].argmin()], "fewer")
+        names[index] = name or f"c{len(names)}"
+    return names
+
+
+def _wrong_length(source: str, line: int, more_or_fewer: str) -> DataError:
+    return DataError(
+        f"{source}, line {line}: the row has {more_or_fewer} cells than the first row or the header",
+        "give every row one cell a column, and quote any cell that holds the separator",
+    )
+
+
+def _whole_as_integers(column: np.ndarray) -> np.ndarray:
+    """Labels and identifiers print, and index, as the integers that they are."""
+    if column.dtype.kind != "f" or not column[0].is_integer() or not np.abs(column).max() < 2**53:
+        return column
+    whole = column.astype(np.int64)
+    return whole if (whole == column).all() else column

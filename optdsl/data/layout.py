@@ -1,0 +1,171 @@
+"""What a text table's first lines say of it: its separator, its header, and where its data starts."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise
+
+from optdsl.data.numerals import MISSING, is_number
+from optdsl.errors import DataError
+
+# In order of preference: where commas fit as well as another separator, they are decimal commas.
+_SEPARATORS = "\t;|,"
+_SAMPLE_LINES, _LEAST_LINES, _SAMPLE_BYTES = 200, 12, 200_000
+_QUOTED = re.compile(r'"[^"]*"')
+_WORD = re.compile(r'"(?:[^"]|"")*"|\S+')
+_PHRASE = re.compile(r"\S+(?: \S+)*")
+_INDEX_NAME = re.compile(r"|Unnamed: 0(\.\d+)?")
+
+
+@dataclass(frozen=True)
+class Layout:
+    names: list[str] | None  # None with no header; "" for a column that the header leaves out
+    first_line: int  # lines before the data
+    rows: list[list[str]]  # the first rows of data
+    has_index: bool
+
+
+def head(text: bytes) -> str:
+    """The first lines: enough to see past a title, and fewer where they are long."""
+    stream, lines = io.BytesIO(text), 0
+    while lines < _LEAST_LINES or (lines < _SAMPLE_LINES and stream.tell() < _SAMPLE_BYTES):
+        if not (line := stream.readline()):
+            break
+        lines += bool(line.strip()) and not line.startswith(b"#")
+    return text[: stream.tell()].decode()
+
+
+def sniff_separator(sample: str) -> str | None:
+    """The separator of the cells, or None where blanks align them or there is one column."""
+    lines = [line for line in _QUOTED.sub("q", sample).split("\n") if line.strip()]
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_SEPARATORS)
+    # A title or a note upsets the sniffer, which is then shown fewer lines from the middle.
+    middle = len(lines) // 2
+    for shown in (lines[:20], lines[middle : middle + 10], lines[middle : middle + 2], lines[middle:][:1]):
+        try:
+            separator = sniffer.sniff(re.sub(f"[^\n{_SEPARATORS}]+", "x", "\n".join(shown)), _SEPARATORS)
+        except csv.Error:
+            continue
+        return None if _is_incidental(separator.delimiter, lines) else separator.delimiter
+    return None
+
+
+def _is_incidental(separator: str, lines: list[str]) -> bool:
+    """Whether the sniffer took decimal commas, or tabs that only align, for separators."""
+    body = lines[len(lines) // 2 :]
+    if separator == "\t":
+        return len({line.count("\t") for line in body}) > 1 and len({len(line.split()) for line in body}) == 1
+    if separator != ",":
+        return False
+    if not all(is_number(word) and word[-1] != "," for line in body for word in line.split() if "," in word):
+        return False
+    if any("," in word and not is_number(word) and word[-1] != "," for word in lines[0].split()):
+        return False
+    is_named_column = "," not in lines[0] and all(is_number(line.strip()) for line in lines[1:])
+    return is_named_column or all(len(line.split()) > 1 for line in body)
+
+
+def aligned_to_tabs(text: bytes, sample: str) -> bytes:
+    """Aligned columns as tab-separated ones. Cells may hold single blanks if wider gaps part them."""
+    lines = [line for line in sample.split("\n") if line.strip()]
+    if all(is_number(line.strip()) for line in lines[1:]) and not is_number((lines[0].split() or [""])[0]):
+        cell = _PHRASE if all(len(line.split()) == 1 for line in lines[1:]) else _WORD
+    else:
+        words, phrases = (Counter(len(cell.findall(line)) for line in lines) for cell in (_WORD, _PHRASE))
+        width, agreeing = phrases.most_common(1)[0]
+        cell = _PHRASE if width > 1 and agreeing > max(words.values()) else _WORD
+    if cell is _WORD and b'"' not in text and text.isascii():
+        return b"\n".join(b"\t".join(line.split()) for line in text.split(b"\n"))
+    return "\n".join("\t".join(cell.findall(line)) for line in text.decode().split("\n")).encode()
+
+
+def find_layout(sample: str, separator: str, source: str) -> Layout:
+    reader = csv.reader(io.StringIO(sample), delimiter=separator, skipinitialspace=True)
+    numbered = [([cell.strip() for cell in row], reader.line_num) for row in reader]
+    rows = [row for row, _ in numbered if any(row)]
+    ends = [line for row, line in numbered if any(row)]
+    if not rows:
+        raise DataError(f"{source} has no data", "save or export it again")
+    later = rows[len(rows) // 2 :]
+    width = Counter(map(_reach, later)).most_common(1)[0][0]
+    numeric = [column for column in range(width) if _holds_values(later[:20], column)]
+
+    # The header is the fullest row above the first row of values; rows above it are titles.
+    above = next((at for at, row in enumerate(rows) if _is_data(row, numeric, width)), len(rows))
+    header = max(range(above), key=lambda at: min(_filled(rows[at]), width) + _reach(rows[at]), default=None)
+    if above + 1 < len(rows) and _has_numbers_for_names(rows[above], rows[above + 1 :], numeric):
+        header = above
+    elif header is None or _reach(rows[header]) < max(width - 1, min(width, 2)):
+        titles = next((at for at in range(above) if is_number(rows[at][0])), above)
+        if header is None or width != 2 or not _are_row_names(rows[header + 1 :]):
+            return Layout(None, ends[titles - 1] if titles else 0, rows[titles:], has_index=False)
+
+    assert header is not None
+    names, data = [" ".join(name.split()) for name in rows[header]], rows[header + 1 :]
+    if not data:
+        raise DataError(f"{source} has a header and no rows", "save or export it again, with its data")
+    if len(names) == width - 1:  # R's write.table and pandas' to_string leave out the index's name.
+        if not _are_row_names(data):
+            raise DataError(
+                f"{source}, line {ends[header]}: {len(names)} names head rows of {width} cells",
+                "name every column, and quote any cell that holds the separator",
+            )
+        names = ["", *names]
+    has_index = width > 1 and _INDEX_NAME.fullmatch(names[0]) is not None
+    return Layout(names, ends[header], data, has_index)
+
+
+def _reach(row: list[str]) -> int:
+    return next(column for column in range(len(row), 0, -1) if row[column - 1])
+
+
+def _filled(row: list[str]) -> int:
+    return len(row) - row.count("")
+
+
+def _is_value(cell: str) -> bool:
+    return is_number(cell) or cell.lower() in ("true", "false")
+
+
+def _holds_values(rows: list[list[str]], column: int) -> bool:
+    cells = [row[column] for row in rows if column < len(row) and row[column].lower() not in MISSING]
+    return 2 * sum(map(_is_value, cells)) >= max(len(cells), 1)
+
+
+def _is_data(row: list[str], numeric: list[int], width: int) -> bool:
+    cells = [row[column] for column in numeric if column < len(row)]
+    values = sum(_is_value(cell) or cell.lower() == "nan" for cell in cells)
+    words = sum(cell.lower() not in MISSING for cell in cells) - values
+    return values >= max(words, 1) and 2 * _filled(row) > width
+
+
+def _has_numbers_for_names(row: list[str], below: list[list[str]], numeric: list[int]) -> bool:
+    """Whether a first row of numbers is a header: years, wavelengths, or a frame's default 0, 1, 2."""
+    labels = [cell for cell in row if re.fullmatch(r"[0-9]+(\.[0-9]+)?", cell)]
+    steps = {round(float(b) - float(a), 6) for a, b in pairwise(labels)}
+    if not labels or not all(step > 0 for step in steps):
+        return False
+    counts_up = labels == [str(number) for number in range(len(labels))]
+    if not row[0]:
+        return len(labels) == _filled(row) and (counts_up or len(labels) > 1) and _are_row_names(below)
+    words = [column for column in numeric if column < len(row) and row[column].lower() not in MISSING]
+    if any(not _is_value(row[column]) for column in words):
+        return len(labels) > 2 and len(steps) == 1 or _are_years(labels)
+    under = [cell for line in below for cell in line if is_number(cell)]
+    if _are_years(labels) and len(labels) == len(numeric) > 1:
+        return not any(_are_years([cell]) for cell in under)
+    return counts_up and len(labels) == len(row) > 2 and not any(cell.lstrip("-").isdigit() for cell in under)
+
+
+def _are_years(labels: list[str]) -> bool:
+    return all(re.fullmatch(r"(19|20)[0-9][0-9]", label) for label in labels)
+
+
+def _are_row_names(rows: list[list[str]]) -> bool:
+    names = [row[0] for row in rows]
+    return len(set(names)) == len(names) and all(name.isdigit() or not is_number(name) for name in names)
