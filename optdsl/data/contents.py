@@ -42,17 +42,13 @@ def peek(stream: BinaryIO, size: int) -> bytes:
 
 
 def read_text(stream: BinaryIO, source: str) -> bytes:
-    """The stream as UTF-8, with no byte-order mark and with Unix line ends."""
-    from charset_normalizer import from_bytes
-
-    # Tables are mostly digits and punctuation, which the default threshold would take for noise.
-    decoded = from_bytes(stream.read(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
-    text = b"\0" if decoded is None else str(decoded).encode()
+    """The stream's UTF-8 text, with no byte-order mark and with Unix line ends."""
+    try:
+        text = stream.read().decode("utf-8-sig").encode()
+    except UnicodeDecodeError as error:
+        raise _not_text(source, error.object, error.start) from None
     if b"\0" in text:
-        raise DataError(
-            f"{source} is neither text nor a format that its extension names",
-            "save it as CSV in UTF-8, or give it its format's extension, such as .npy, .mat or .xlsx",
-        )
+        raise _not_text(source, text, text.index(b"\0"))
     return text.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in text else text
 
 
@@ -64,6 +60,14 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs {module.partition('.')[0]}, which is not installed",
             f'pip install "optdsl[{extra}]"',
         ) from None
+
+
+def _not_text(source: str, content: bytes, offset: int) -> DataError:
+    line = content.count(b"\n", 0, offset) + 1
+    return DataError(
+        f"{source}, line {line}: the file is not UTF-8 text",
+        'save it as UTF-8 (in Excel, "CSV UTF-8"); a binary file needs its extension, such as .npy or .mat',
+    )
 
 
 def _open(path: Path) -> BinaryIO:

@@ -17,8 +17,8 @@ from optdsl.data.numerals import EITHER_WAY, is_number, parse_columns
 from optdsl.data.table import Table
 from optdsl.errors import DataError
 
-# "#N/A" and "#1" are cells, so a comment needs a blank after its mark.
-_COMMENT = re.compile(rb"^(?:[#%]+(?:[ \t].*)?|sep=.|```\w*)$", re.MULTILINE)
+# Comments, Excel's separator hint, code fences and rules. "#N/A" and "#1" are cells.
+_NOT_DATA = re.compile(rb"^(?:[#%]+(?: .*)?|sep=.|```\w*|[ |:+]*[-=]{3}[-= |:+]*)$", re.MULTILINE)
 # A report that ends in its table, as NIST's reference files do, with "Data:" before the column names.
 _REPORT = re.compile(r"(?s:.*)\nData:(?= +\w.*\n\s*[-+.0-9][-+.0-9eE \t]*\n)")
 _PLAIN_NUMBER = re.compile(r"|[-+]?[0-9]{0,15}(\.[0-9]+)?([eE][-+]?[0-9]+)?")
@@ -29,14 +29,14 @@ def read_table(text: bytes, source: str) -> Table | np.ndarray:
     start = head(text)
     if report := _REPORT.match(start):
         text = b"\n" * report[0].count("\n") + text[len(report[0].encode()) :]
-    if b"#" in text or re.search("^(%|sep=|```)", start, re.MULTILINE):
-        text = _COMMENT.sub(b"", text)
+    if b"#" in text or re.search("^(%|sep=|```)|---|===", start, re.MULTILINE):
+        text = _NOT_DATA.sub(b"", text)
     if not (sample := head(text)).strip():
         raise DataError(f"{source} has no data", "save or export it again")
     separator = sniff_separator(sample)
     if separator is None:
         text = aligned_to_tabs(text, sample)
-    layout = find_layout(head(text), separator or "\t", source)
+    layout = find_layout(head(text), separator, source)
     if layout.names is None:
         layout = replace(layout, names=_names_in_comment(start, separator, len(layout.rows[0])))
     return _build(text, separator, layout, source)
@@ -46,11 +46,11 @@ def read_workbook(stream: BinaryIO, source: str) -> Table | np.ndarray:
     """The first visible sheet that holds numbers, laid out by the same rules as text."""
     calamine = require("python_calamine", "excel", f"reading {source}")
     book = calamine.CalamineWorkbook.from_filelike(stream)
-    chosen: list[list[object]] = []
+    chosen: list[list[str]] = []
     for sheet in book.sheets_metadata:
         if sheet.visible == calamine.SheetVisibleEnum.Visible:
-            rows = book.get_sheet_by_name(sheet.name).to_python(skip_empty_area=False)
-            rows = [[_cell_text(cell) for cell in row] for row in rows]
+            cells = book.get_sheet_by_name(sheet.name, load_merged_cells=False)
+            rows = [[_cell_text(cell) for cell in row] for row in cells.to_python(skip_empty_area=False)]
             chosen = chosen or rows
             if sum(any(map(is_number, row)) for row in rows[:200]) > min(1, len(rows) - 2):
                 chosen = rows
@@ -71,7 +71,7 @@ def _cell_text(cell: object) -> str:
 
 def _names_in_comment(start: str, separator: str | None, width: int) -> list[str] | None:
     """The header that NumPy's savetxt writes: a last comment with a name for each column."""
-    comments = re.match(r"(?:[#%]+ *(.*)\n|\s*\n)+", start)
+    comments = re.match(r"(?:(?:#+ (?!of )|(?=[#%]))(.*)\n|[ \t]*\n)+", start)
     names = [name.strip() for name in (comments[1] or "").split(separator)] if comments else []
     return names if len(names) == width > 1 and not any(map(is_number, names)) else None
 
@@ -99,10 +99,22 @@ def _build(text: bytes, separator: str | None, layout: Layout, source: str) -> T
         if texts[index] in names
     }
     table = Table(tuple(names.values()), kept, source, lines, strays=faults)
+    _refuse_totals(table)
     if layout.names is not None or sum(column.dtype.kind == "U" for column in kept) > len(faults):
         return table
     matrix = table.matrix()
     return matrix[:, 0] if len(kept) == 1 else matrix
+
+
+def _refuse_totals(table: Table) -> None:
+    """A spreadsheet's row of totals would otherwise pass for one more observation."""
+    labels, *others = table.columns
+    if labels.dtype.kind != "U" or not re.fullmatch(r"(?i)(grand )?totals?:?|sum", labels[-1]):
+        return
+    if any(
+        column.dtype.kind in "if" and np.isclose(column[:-1].sum(), column[-1], 1e-3) for column in others
+    ):
+        raise DataError(f"{table.place(-1, table.names[0])}: the last row holds totals", "delete that row")
 
 
 def _read_cells(text: bytes, separator: str, layout: Layout, source: str) -> pl.DataFrame:
@@ -166,7 +178,7 @@ def _column_names(
     counts = filled.sum(axis=1)
     given = layout.names or []
     names = {}
-    for index in range(int(layout.has_index), len(filled)):
+    for index in range(layout.index_columns, len(filled)):
         name = given[index] if index < len(given) else ""
         if not name and not counts[index]:
             continue

@@ -7,7 +7,7 @@ import io
 import re
 from collections import Counter
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from optdsl.data.numerals import MISSING, is_number
 from optdsl.errors import DataError
@@ -26,7 +26,7 @@ class Layout:
     names: list[str] | None  # None with no header; "" for a column that the header leaves out
     first_line: int  # lines before the data
     rows: list[list[str]]  # the first rows of data
-    has_index: bool
+    index_columns: int  # leading columns with no name
 
 
 def head(text: bytes) -> str:
@@ -73,51 +73,79 @@ def _is_incidental(separator: str, lines: list[str]) -> bool:
 def aligned_to_tabs(text: bytes, sample: str) -> bytes:
     """Aligned columns as tab-separated ones. Cells may hold single blanks if wider gaps part them."""
     lines = [line for line in sample.split("\n") if line.strip()]
-    if all(is_number(line.strip()) for line in lines[1:]) and not is_number((lines[0].split() or [""])[0]):
-        cell = _PHRASE if all(len(line.split()) == 1 for line in lines[1:]) else _WORD
-    else:
-        words, phrases = (Counter(len(cell.findall(line)) for line in lines) for cell in (_WORD, _PHRASE))
-        width, agreeing = phrases.most_common(1)[0]
-        cell = _PHRASE if width > 1 and agreeing > max(words.values()) else _WORD
+    words, phrases = (Counter(len(cell.findall(line)) for line in lines) for cell in (_WORD, _PHRASE))
+    width, agreeing = phrases.most_common(1)[0]
+    body = [line.split() for line in lines[len(lines) // 2 :]]
+    splits_numbers = width == 1 and any(len(row) > 1 and any(map(is_number, row)) for row in body)
+    cell = _PHRASE if agreeing > max(words.values()) and not splits_numbers else _WORD
     if cell is _WORD and b'"' not in text and text.isascii():
         return b"\n".join(b"\t".join(line.split()) for line in text.split(b"\n"))
     return "\n".join("\t".join(cell.findall(line)) for line in text.decode().split("\n")).encode()
 
 
-def find_layout(sample: str, separator: str, source: str) -> Layout:
-    reader = csv.reader(io.StringIO(sample), delimiter=separator, skipinitialspace=True)
+def find_layout(sample: str, separator: str | None, source: str) -> Layout:
+    """The layout of text whose cells `separator` parts; None stands for aligned text turned into tabs."""
+    reader = csv.reader(io.StringIO(sample), delimiter=separator or "\t", skipinitialspace=True)
     numbered = [([cell.strip() for cell in row], reader.line_num) for row in reader]
     rows = [row for row, _ in numbered if any(row)]
-    ends = [line for row, line in numbered if any(row)]
+    lines = [line for row, line in numbered if any(row)]
     if not rows:
         raise DataError(f"{source} has no data", "save or export it again")
     later = rows[len(rows) // 2 :]
-    width = Counter(map(_reach, later)).most_common(1)[0][0]
+    width = Counter(map(_reach, later + rows)).most_common(1)[0][0]
     numeric = [column for column in range(width) if _holds_values(later[:20], column)]
+    after_gap = [False] + [below - above > 1 for above, below in pairwise(lines)]
 
-    # The header is the fullest row above the first row of values; rows above it are titles.
-    above = next((at for at, row in enumerate(rows) if _is_data(row, numeric, width)), len(rows))
-    header = max(range(above), key=lambda at: min(_filled(rows[at]), width) + _reach(rows[at]), default=None)
-    if above + 1 < len(rows) and _has_numbers_for_names(rows[above], rows[above + 1 :], numeric):
-        header = above
-    elif header is None or _reach(rows[header]) < max(width - 1, min(width, 2)):
-        titles = next((at for at in range(above) if is_number(rows[at][0])), above)
-        if header is None or width != 2 or not _are_row_names(rows[header + 1 :]):
-            return Layout(None, ends[titles - 1] if titles else 0, rows[titles:], has_index=False)
-
-    assert header is not None
-    names, data = [" ".join(name.split()) for name in rows[header]], rows[header + 1 :]
-    if not data:
+    header = _find_header(rows, after_gap, numeric, width)
+    if header is not None and header + 1 == len(rows):
         raise DataError(f"{source} has a header and no rows", "save or export it again, with its data")
-    if len(names) == width - 1:  # R's write.table and pandas' to_string leave out the index's name.
-        if not _are_row_names(data):
-            raise DataError(
-                f"{source}, line {ends[header]}: {len(names)} names head rows of {width} cells",
-                "name every column, and quote any cell that holds the separator",
-            )
+    if header is None or _is_title(rows[header:], after_gap[header + 1], width, separator is None):
+        titles = 0 if header is None else header + 1
+        if titles:
+            titles += len(list(takewhile(lambda row: _is_note(row, width), rows[titles:-1])))
+        return Layout(None, lines[titles - 1] if titles else 0, rows[titles:], index_columns=0)
+
+    names, data = [" ".join(name.split()) for name in rows[header]], rows[header + 1 :]
+    if len(names) == width - 1 and _are_row_names(data):  # As R's write.table and pandas' to_string write.
         names = ["", *names]
-    has_index = width > 1 and _INDEX_NAME.fullmatch(names[0]) is not None
-    return Layout(names, ends[header], data, has_index)
+    if len(names) < width or (separator is None and len(names) > width):
+        raise DataError(
+            f"{source}, line {lines[header]}: {len(names)} names head rows of {width} cells",
+            "name every column, and quote any name or cell that holds the separator",
+        )
+    names[0] = re.sub(r"^#(?=[^\W\d])", "", names[0])
+    unnamed = len(list(takewhile(_INDEX_NAME.fullmatch, names[:-1])))
+    return Layout(names, lines[header], data, unnamed)
+
+
+def _find_header(rows: list[list[str]], after_gap: list[bool], numeric: list[int], width: int) -> int | None:
+    """The row that names the columns, or a title if no row does. Rows above it are not data."""
+    # Whatever stands above an empty line and a full row of names is a preamble, unless it is a clean record.
+    for at, row in enumerate(rows if numeric else []):
+        if _reach(row) == width and after_gap[at] and _has_only_words(row, numeric) and at + 1 < len(rows):
+            return at
+        if all(column < len(row) and _is_value(row[column]) for column in numeric) and row[0][-1:] != ":":
+            break
+    if len(rows) > 1 and rows[0] == ["", "0"]:  # A pandas series with no name.
+        return 0
+    above = next((at for at, row in enumerate(rows) if _is_data(row, numeric, width)), len(rows))
+    if above + 1 < len(rows) and _has_numbers_for_names(rows[above], rows[above + 1 :], numeric):
+        return above
+
+    def fullness(at: int) -> tuple[int, bool, int]:
+        return min(_reach(rows[at]), width), _reach(rows[at]) == width, _filled(rows[at])
+
+    return max((at for at in range(above) if any(map(_is_word, rows[at]))), key=fullness, default=None)
+
+
+def _is_title(rows: list[list[str]], before_gap: bool, width: int, is_aligned: bool) -> bool:
+    """Whether the first of `rows`, the best candidate for a header, only stands above a table with none."""
+    reach = _reach(rows[0])
+    if reach == width or (reach == len(rows[0]) == width - 1 and not before_gap and _are_row_names(rows[1:])):
+        return False
+    if is_aligned:
+        return before_gap or reach < width - 1
+    return reach == 1 or (before_gap and len(rows[0]) < width)
 
 
 def _reach(row: list[str]) -> int:
@@ -132,6 +160,20 @@ def _is_value(cell: str) -> bool:
     return is_number(cell) or cell.lower() in ("true", "false")
 
 
+def _is_word(cell: str) -> bool:
+    return not _is_value(cell) and cell.lower() not in MISSING
+
+
+def _has_only_words(row: list[str], numeric: list[int]) -> bool:
+    """Whether words stand where the rows below have numbers; the index's name may be left out."""
+    cells = [row[column] for column in numeric if column or row[0]]
+    return bool(cells) and all(map(_is_word, cells))
+
+
+def _is_note(row: list[str], width: int) -> bool:
+    return _reach(row) != width and all(map(_is_word, row[: _reach(row)]))
+
+
 def _holds_values(rows: list[list[str]], column: int) -> bool:
     cells = [row[column] for row in rows if column < len(row) and row[column].lower() not in MISSING]
     return 2 * sum(map(_is_value, cells)) >= max(len(cells), 1)
@@ -141,7 +183,7 @@ def _is_data(row: list[str], numeric: list[int], width: int) -> bool:
     cells = [row[column] for column in numeric if column < len(row)]
     values = sum(_is_value(cell) or cell.lower() == "nan" for cell in cells)
     words = sum(cell.lower() not in MISSING for cell in cells) - values
-    return values >= max(words, 1) and 2 * _filled(row) > width
+    return values >= max(words, 1) and 2 * _filled(row) > width and row[0][-1:] != ":"
 
 
 def _has_numbers_for_names(row: list[str], below: list[list[str]], numeric: list[int]) -> bool:

@@ -129,17 +129,21 @@ class Table:
         """A text column as numbers, which it may be once the rows with stray text are left out."""
         column, name = self.columns[index], self.names[index]
         self._require_filled(index)
+        position, remedy = self.strays.get(name, (-1, ""))
+        for row in np.flatnonzero(self._positions() == position)[:1]:
+            raise self._not_a_number(row, index, remedy)
         numbers = np.array([_number_or_nan(cell) for cell in column.tolist()])
         is_text = np.isnan(numbers)
         if not is_text.any():
             return numbers
-        row = int(is_text.argmax())
-        hint = f'leave the column out with drop(T, "{name}"), or encode it with signs, onehot or ids'
-        if not is_text.all():
-            hint = f"correct the cell, or {hint}"
-        if name in self.strays and (stray := np.flatnonzero(self._positions() == self.strays[name][0])).size:
-            row, hint = int(stray[0]), self.strays[name][1]
-        raise DataError(f"{self.place(row, name)}: cannot read {str(column[row])!r} as a number", hint)
+        remedy = f'leave the column out with drop(T, "{name}"), or encode it with signs, onehot or ids'
+        raise self._not_a_number(
+            int(is_text.argmax()), index, remedy if is_text.all() else f"correct the cell, or {remedy}"
+        )
+
+    def _not_a_number(self, row: int, index: int, remedy: str) -> DataError:
+        cell = str(self.columns[index][row])
+        return DataError(f"{self.place(row, self.names[index])}: cannot read {cell!r} as a number", remedy)
 
 
 def _number_or_nan(cell: str) -> float:
