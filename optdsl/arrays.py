@@ -1,0 +1,54 @@
+"""Names for the array types that every stage passes around."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+# A NumPy array, or a scalar where one broadcasts. Kernels use the same name for what Numba types.
+Array: TypeAlias = Any
+Shape: TypeAlias = tuple[int, ...]
+
+EPSILON = float(np.finfo(float).eps)
+
+
+def is_scalar(value: Array) -> bool:
+    return getattr(value, "ndim", 0) == 0
+
+
+def equals(value: Array, number: float) -> bool:
+    """True for a scalar equal to `number`: the test for skipping a whole pass over an array."""
+    return is_scalar(value) and bool(value == number)
+
+
+def take(value: Array, index: Array) -> Array:
+    """`value[index]`, where a scalar stands for an array of equal entries."""
+    return value if is_scalar(value) else value[index]
+
+
+def spread(value: Array, size: int) -> Array:
+    """`value` as a vector, where a scalar stands for `size` equal entries."""
+    return np.full(size, value) if is_scalar(value) else value
+
+
+def flat(value: Array, shape: Shape) -> Array:
+    """`value` broadcast to `shape` and flattened; a scalar stays one."""
+    if is_scalar(value):
+        return value
+    return (value if value.shape == shape else np.broadcast_to(value, shape)).reshape(-1)
+
+
+def times(weight: Array, value: Array) -> Array:
+    """The product in which 0 * inf is 0, as weights and bounds need."""
+    if equals(weight, 1):
+        return value
+    with np.errstate(invalid="ignore", over="ignore"):
+        product = weight * value
+        if np.isnan(np.sum(product)):
+            return np.where((weight == 0) | (value == 0), 0.0, product)
+    return product
+
+
+def norm(vector: Array) -> float:
+    return float(np.sqrt(np.vdot(vector, vector).real))

@@ -1,0 +1,183 @@
+"""The kinds of nonlinear function. Analysis and solvers ask for these traits, never for a name."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import fields, replace
+from functools import reduce
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from optdsl.arrays import Array, Shape, flat, take
+from optdsl.errors import ShapeError
+from optdsl.expressions import Curvature, Expression, Function, Literal, Sign
+from optdsl.expressions.graph import broadcast
+from optdsl.operators import Operator
+
+
+class Traits:
+    """The usual case. An atom overrides these in its class, or from its settings in `__post_init__`."""
+
+    curvature: Any = Curvature.CONVEX
+    smooth: Any = False  # has a continuous derivative inside its domain
+    quadratic: ClassVar[bool] = False
+    nonnegative: Any = False
+    monotone: Any = Sign.UNKNOWN  # the sign of the derivative, where it has just one
+    even: ClassVar[bool] = False  # depends on its operand's absolute values alone, and grows with them
+    # Of elementwise atoms:
+    domain: Any = (-math.inf, math.inf)
+    slope_range: Any = (-math.inf, math.inf)  # its closure is the conjugate's domain
+    degree: ClassVar[float | None] = None  # p, if f(a*t) = a^p * f(t) for all a > 0
+
+
+class Atom(Traits, Function):
+    """A nonlinear function."""
+
+    def curvature_given(self, *signs: Sign) -> Curvature:
+        return self.curvature
+
+    def sign(self, *signs: Sign) -> Sign:
+        return Sign.NONNEGATIVE if self.nonnegative else Sign.UNKNOWN
+
+    def direction(self, slot: int, *signs: Sign) -> Sign:
+        return signs[slot] if self.even else self.monotone
+
+    def offers(self, method: str) -> bool:
+        """Whether this atom defines an optional method of its kind."""
+        return getattr(type(self), method).__module__ != __name__
+
+
+class Elementwise(Atom):
+    """f applied to each entry.
+
+    A smooth one defines `slope` and `bend`. A nonsmooth one defines `prox` and `subgradients`.
+    A `conjugate` lets a duality gap prove optimality. Where f is concave, `prox`, `conjugate`,
+    `slope_range` and `inverse_slope` describe -f.
+
+    `value` and `prox` are also compiled for single numbers, so they use only arithmetic, NumPy's
+    ufuncs and the settings.
+    """
+
+    @classmethod
+    def shape(cls, *operands: Expression, **settings: Expression) -> Shape:
+        def larger(first: Expression, second: Expression) -> Expression:
+            shape = broadcast(first, second)
+            return first if shape == first.shape else second if shape == second.shape else first + second
+
+        return reduce(larger, (*operands, *settings.values())).shape
+
+    def slope(self, t: Array) -> Array:
+        """f'(t), or a subgradient at a kink."""
+        raise NotImplementedError
+
+    def bend(self, t: Array) -> Array:
+        """f''(t)"""
+        raise NotImplementedError
+
+    def envelope(self, t: Array) -> Array:
+        """The curvature for a cautious Newton step. An atom with straight pieces gives more than `bend`."""
+        return self.bend(t)
+
+    def subgradients(self, t: Array) -> tuple[Array, Array]:
+        """The left and right derivatives."""
+        slope = self.slope(t)
+        return slope, slope
+
+    def prox(self, t: Array, step: Array) -> Array:
+        """The z that minimises f(z) + (z - t)² / (2 step)."""
+        raise NotImplementedError
+
+    def conjugate(self, s: Array) -> Array:
+        """sup of s*t - f(t) over t, for s in `slope_range`."""
+        raise NotImplementedError
+
+    def inverse_slope(self, s: Array) -> Array:
+        """A t at which s is a subgradient, for s in `slope_range`."""
+        raise NotImplementedError
+
+    def settings(self) -> dict[str, Array]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def flattened(self, shape: Shape) -> Self:
+        """This atom for the flat form of a result of `shape`."""
+        return replace(self, **{name: flat(value, shape) for name, value in self.settings().items()})
+
+    def restricted(self, index: Array) -> Self:
+        """A flattened atom, for the entries at `index`."""
+        return replace(self, **{name: take(value, index) for name, value in self.settings().items()})
+
+
+class Opposite(Elementwise):
+    """-f: how a term holds a concave atom, so that weights are never negative."""
+
+    atom: Elementwise
+
+    def __post_init__(self) -> None:
+        self.curvature, self.smooth, self.monotone = (
+            -self.atom.curvature,
+            self.atom.smooth,
+            -self.atom.monotone,
+        )
+        self.domain, self.slope_range = self.atom.domain, self.atom.slope_range
+
+    def offers(self, method: str) -> bool:
+        about_convex_side = method in ("prox", "conjugate", "inverse_slope")
+        return self.atom.offers(method) and (self.curvature is Curvature.CONVEX or not about_convex_side)
+
+    def value(self, t: Array) -> Array:
+        return -self.atom.value(t)
+
+    def slope(self, t: Array) -> Array:
+        return -self.atom.slope(t)
+
+    def bend(self, t: Array) -> Array:
+        return -self.atom.bend(t)
+
+    def prox(self, t: Array, step: Array) -> Array:
+        return self.atom.prox(t, step)
+
+    def conjugate(self, s: Array) -> Array:
+        return self.atom.conjugate(s)
+
+    def inverse_slope(self, s: Array) -> Array:
+        return self.atom.inverse_slope(s)
+
+    def restricted(self, index: Array) -> Opposite:
+        return Opposite(self.atom.restricted(index))
+
+
+class Reduction(Atom):
+    """One number for the whole operand, or one for each line along `axis`. A subclass has that field."""
+
+    structural = ("axis",)
+
+    @classmethod
+    def shape(cls, x: Expression, axis: Literal | None = None, **others: Expression) -> Shape:
+        return reduced_shape(x, axis)
+
+
+def reduced_shape(x: Expression, axis: Literal | None) -> Shape:
+    try:
+        axes = reduced_axes(x.ndim, None if axis is None else axis.value)
+    except ValueError:
+        hint = "axes count from 0, or back from -1"
+        raise ShapeError(f"{x.words()} has shape {x.shape}, so it has no axis {axis}", hint) from None
+    return tuple(size for k, size in enumerate(x.shape) if k not in axes)
+
+
+def reduced_axes(ndim: int, axis: int | tuple[int, ...] | None) -> tuple[int, ...]:
+    return tuple(range(ndim)) if axis is None else np.lib.array_utils.normalize_axis_tuple(axis, ndim)
+
+
+class Coupled(Atom):
+    """A smooth function of a whole flat vector, whose Hessian is not diagonal."""
+
+    smooth = True
+
+    def gradient(self, t: Array) -> Array:
+        raise NotImplementedError
+
+    def hessian(self, t: Array) -> tuple[float, Operator]:
+        """The Hessian as a factor and an operator, so that scaling copies no matrix."""
+        raise NotImplementedError

@@ -1,0 +1,81 @@
+"""The quadratic form xᵀQx."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from optdsl.arrays import Array, Shape
+from optdsl.atoms.base import Coupled
+from optdsl.errors import ShapeError
+from optdsl.expressions import Call, Curvature, Expression, Function, Sign, Values
+from optdsl.expressions.arithmetic import MatMul
+from optdsl.expressions.spelling import operands_of, scaled, spelling, unscaled
+from optdsl.expressions.values import as_operator, numeric
+from optdsl.operators import Operator
+from optdsl.operators.symmetric import is_semidefinite, symmetric_part
+
+
+class QuadForm(Coupled):
+    """xᵀQx. It is convex if Q's symmetric part is semidefinite up to rounding, or Q is declared `psd`."""
+
+    name = "quad_form"
+    raw = quadratic = True
+    Q: Any
+
+    @classmethod
+    def shape(cls, x: Expression, Q: Expression) -> Shape:
+        if Q.shape != (x.size, x.size) or x.size not in (*x.shape, 1):
+            cause = f"{x.words()} has shape {x.shape}, and {Q.words()} has shape {Q.shape}"
+            raise ShapeError(
+                f"shapes do not match in quad_form: {cause}", "give a vector and a square matrix"
+            )
+        return ()
+
+    @classmethod
+    def bound(cls, call: Call, values: Values) -> Function:
+        form = cls(values.stored(call.settings["Q"]))
+        if getattr(call.settings["Q"], "psd", False):
+            form.curvature = Curvature.CONVEX
+        return form
+
+    @cached_property
+    def symmetric(self) -> Operator:
+        return symmetric_part(as_operator(self.Q))
+
+    @cached_property
+    def curvature(self) -> Curvature:  # type: ignore[override]
+        if is_semidefinite(self.symmetric):
+            return Curvature.CONVEX
+        return Curvature.CONCAVE if is_semidefinite(self.symmetric, -1) else Curvature.UNKNOWN
+
+    def sign(self, *signs: Sign) -> Sign:
+        return Sign(self.curvature.value)
+
+    def value(self, x: Any) -> Array:
+        x = numeric(x).reshape(-1)
+        return np.dot(x, as_operator(self.Q).apply(x))
+
+    def gradient(self, t: Array) -> Array:
+        return 2 * self.symmetric.apply(t)
+
+    def hessian(self, t: Array) -> tuple[float, Operator]:
+        return 2.0, self.symmetric
+
+
+@spelling(MatMul)
+def _written_as_products(call: Call) -> Expression | None:
+    """(x@Q)@x or x@(Q@x), with scalar factors anywhere."""
+    if call.ndim:
+        return None
+    for product, vector in (call.operands, call.operands[::-1]):
+        (first, product), (second, vector) = unscaled(product), unscaled(vector)
+        if not (pair := operands_of(product, MatMul)) or not any(side.is_constant for side in pair):
+            continue
+        Q, inner = pair if pair[0].is_constant else pair[::-1]
+        third, inner = unscaled(inner)
+        if inner is vector and Q.ndim == 2 and all(f is None or not f.ndim for f in (first, second, third)):
+            return scaled(first, scaled(second, scaled(third, QuadForm.call(vector, Q))))
+    return None

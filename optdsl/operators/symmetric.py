@@ -1,0 +1,59 @@
+"""The symmetric part of a square map, and the proof that it is semidefinite."""
+
+from __future__ import annotations
+
+import numpy as np
+import scipy.sparse as sp
+
+from optdsl.arrays import EPSILON, Array
+from optdsl.operators.base import Operator
+from optdsl.operators.matrix import Matrix, MatrixFree
+
+_TILE = 256
+_SMALL = 500  # up to this order a matrix-free map is written out to be checked
+
+
+def symmetric_part(square: Matrix | MatrixFree) -> Operator:
+    """The map itself, with no copy, if it is symmetric already."""
+    if isinstance(square, MatrixFree):
+        return MatrixFree((square.operator + square.operator.T) * 0.5)
+    if not square.rank and _is_symmetric(square.entries):
+        return square
+    half = square.scaled(0.5)
+    return half.plus(half.T)
+
+
+def _is_symmetric(entries: Array) -> bool:
+    if sp.issparse(entries):
+        return not (entries != entries.T).nnz
+    tiles = [slice(start, start + _TILE) for start in range(0, len(entries), _TILE)]
+    return all(
+        np.array_equal(entries[rows, columns], entries[columns, rows].T)
+        for k, rows in enumerate(tiles)
+        for columns in tiles[k:]
+    )
+
+
+def is_semidefinite(symmetric: Operator, sign: int = 1) -> bool:
+    """Whether sign * Q has no eigenvalue below zero by more than rounding, in any units of its rows."""
+    if not symmetric.explicit and symmetric.shape[0] > _SMALL:
+        return False
+    matrix = symmetric.matrix()
+    single = matrix.entries.dtype == np.float32
+    Q = sign * (matrix.entries.astype(float) if matrix.is_plain_sparse else matrix.to_dense())
+    diagonal = Q.diagonal()
+    slack = 1e-6 if single else max(1e-10, 10 * len(diagonal) * EPSILON)
+    margin = slack * np.maximum(diagonal, 1e-3 * diagonal.max(initial=0)) + 1e-300
+    if np.all(2 * diagonal + margin >= abs(Q).sum(axis=1)):  # diagonally dominant, as Laplacians are
+        return True
+    try:
+        if not sp.issparse(Q):
+            Q[np.diag_indices_from(Q)] += margin
+            return bool(np.isfinite(np.linalg.cholesky(Q).diagonal()).all())
+        from scipy.sparse.linalg import splu
+
+        shifted = sp.csc_array(Q + sp.diags_array(margin))
+        factors = splu(shifted, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
+        return bool(np.array_equal(factors.perm_r, factors.perm_c) and np.all(factors.U.diagonal() > 0))
+    except (np.linalg.LinAlgError, RuntimeError):
+        return False
