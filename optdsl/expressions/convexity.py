@@ -34,19 +34,19 @@ class Convexity:
         self._known: dict[int, tuple[Expression, Traits]] = {}
 
     def __call__(self, root: Expression) -> Traits:
+        if root.is_constant:
+            return Traits(self._sign_of_data(root), Curvature.AFFINE)
         known = self._known
         for node in walk([root], lambda node: not node.is_affine and id(node) not in known):
-            if id(node) not in known:
+            if id(node) not in known and not node.is_constant:
                 known[id(node)] = (node, self._traits(node))
         return known[id(root)][1]
 
     def _traits(self, node: Expression) -> Traits:
-        if node.is_constant:
-            return Traits(self._sign_of_data(node), Curvature.AFFINE)
         if node.is_affine or not isinstance(node, Call):
             return Traits(Sign.UNKNOWN, Curvature.AFFINE)
         function = self._values.function(node)
-        operands = [self._known[id(operand)][1] for operand in node.operands]
+        operands = [self(operand) for operand in node.operands]
         signs = [operand.sign for operand in operands]
         is_product = isinstance(function, Linear) and not function.is_linear_in(node.operands)
         curvature = Curvature.UNKNOWN if is_product else function.curvature_given(*signs)

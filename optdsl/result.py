@@ -1,0 +1,43 @@
+"""What a solve returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from optdsl.arrays import Array
+from optdsl.errors import ModelError, did_you_mean
+from optdsl.expressions import Expression, Model, Values
+from optdsl.status import Progress, Status
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    status: Status
+    objective: float  # the model's value at the returned point
+    variables: dict[str, Array]
+    solver: str
+    iterations: int
+    seconds: float
+    tol: float
+    certificate: str  # what the status rests on, such as "duality gap" or "residuals"
+    gap: float  # how far the objective may be from the optimum, relative to its size
+    residual: float  # the largest violation of a constraint, relative to the size of its terms
+    duals: dict[str | int, Array]  # by the constraint's name, or by its position if it has none
+    history: list[Progress] = field(repr=False)
+    message: str  # why the model is infeasible or unbounded, or what else there is to know
+    model: Model = field(repr=False)
+    given: tuple[tuple[Expression, Any], ...] = field(repr=False)  # the params' values in this solve
+
+    def __getitem__(self, key: str | Expression) -> Array:
+        """A variable, or any named or given expression, at the solution."""
+        if isinstance(key, str):
+            if key in self.variables:
+                return self.variables[key]
+            if key not in self.model.names:
+                names = list({**self.variables, **self.model.names})
+                hint = did_you_mean(key, names) or f"it has {', '.join(names)}"
+                raise ModelError(f"the model has no name {key!r}", hint)
+            key = self.model.names[key]
+        solution = [(variable, self.variables[variable.name]) for variable in self.model.variables]
+        return Values([*self.given, *solution]).numeric(key)
