@@ -43,8 +43,11 @@ def peek(stream: BinaryIO, size: int) -> bytes:
 
 def read_text(stream: BinaryIO, source: str) -> bytes:
     """The stream's UTF-8 text, with no byte-order mark and with Unix line ends."""
+    size = stream.seek(0, os.SEEK_END)
+    stream.seek(0)
+    text = stream.read(size)  # With the size given, a large file is not copied on the way.
     try:
-        text = stream.read().decode("utf-8-sig").encode()
+        text = text if text.isascii() else text.decode("utf-8-sig").encode()
     except UnicodeDecodeError as error:
         raise _not_text(source, error.object, error.start) from None
     if b"\0" in text:

@@ -6,14 +6,15 @@ import csv
 import io
 import re
 from dataclasses import replace
+from itertools import zip_longest
 from typing import BinaryIO
 
 import numpy as np
 import polars as pl
 
 from optdsl.data.contents import require
-from optdsl.data.layout import Layout, aligned_to_tabs, find_layout, head, sniff_separator
-from optdsl.data.numerals import EITHER_WAY, is_number, parse_columns
+from optdsl.data.layout import Layout, aligned_to_tabs, few_rows, find_layout, head, sniff_separator
+from optdsl.data.numerals import EITHER_WAY, decimal_marks, is_number, parse_columns
 from optdsl.data.table import Table
 from optdsl.errors import DataError
 
@@ -21,7 +22,8 @@ from optdsl.errors import DataError
 _NOT_DATA = re.compile(rb"^(?:[#%]+(?: .*)?|sep=.|```\w*|[ |:+]*[-=]{3}[-= |:+]*)$", re.MULTILINE)
 # A report that ends in its table, as NIST's reference files do, with "Data:" before the column names.
 _REPORT = re.compile(r"(?s:.*)\nData:(?= +\w.*\n\s*[-+.0-9][-+.0-9eE \t]*\n)")
-_PLAIN_NUMBER = re.compile(r"|[-+]?[0-9]{0,15}(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+# What polars parses by itself, less the integers that are too long for a float.
+_PLAIN_NUMBER = r"[-+]?[0-9]{0,15}(%s[0-9]+)?([eE][-+]?[0-9]+)?"
 
 
 def read_table(text: bytes, source: str) -> Table | np.ndarray:
@@ -77,18 +79,18 @@ def _names_in_comment(start: str, separator: str | None, width: int) -> list[str
 
 
 def _build(text: bytes, separator: str | None, layout: Layout, source: str) -> Table | np.ndarray:
-    frame = _read_cells(text, separator or "\t", layout, source)
-    series = frame.get_columns()
+    marks = decimal_marks(cell for row in few_rows(layout.rows) for cell in row[:1000])
+    series = _read_cells(text, separator or "\t", layout, marks, source).get_columns()
     columns = [column.to_numpy() if column.dtype == pl.Float64 else np.empty(0) for column in series]
     texts = [index for index, column in enumerate(series) if column.dtype == pl.String]
     parsed, strays = (
-        parse_columns([series[index] for index in texts], separator or " ") if texts else ([], {})
+        parse_columns([series[index] for index in texts], separator, marks) if texts else ([], {})
     )
     for index, column in zip(texts, parsed, strict=True):
         columns[index] = column
 
     filled = np.array([_filled_cells(column) for column in series])
-    kept_rows = filled.any(axis=0)
+    kept_rows = np.logical_or.reduce(filled)
     lines = layout.first_line + 1 + np.flatnonzero(kept_rows)
     names = _column_names(layout, filled[:, kept_rows], lines, separator is None, source)
     rows = slice(None) if kept_rows.all() else kept_rows
@@ -117,7 +119,7 @@ def _refuse_totals(table: Table) -> None:
         raise DataError(f"{table.place(-1, table.names[0])}: the last row holds totals", "delete that row")
 
 
-def _read_cells(text: bytes, separator: str, layout: Layout, source: str) -> pl.DataFrame:
+def _read_cells(text: bytes, separator: str, layout: Layout, marks: set[str], source: str) -> pl.DataFrame:
     """Every line below the header: as floats in columns that are plainly numbers, and otherwise as text."""
     width = max(map(len, [layout.names or [], *layout.rows]))
     start = 0
@@ -127,16 +129,19 @@ def _read_cells(text: bytes, separator: str, layout: Layout, source: str) -> pl.
     top = separator.join(map(str, range(width))).encode() + b"\n"
     body = b"".join((top, memoryview(text)[start:]))
 
+    has_decimal_commas = marks == {","} and separator != "," and b"." not in body
+
     def parse(body: bytes, plain: list[bool]) -> pl.DataFrame:
         schema = {str(index): pl.Float64 if plain[index] else pl.String for index in range(width)}
-        return pl.read_csv(body, separator=separator, schema=schema)
+        return pl.read_csv(body, separator=separator, schema=schema, decimal_comma=has_decimal_commas)
 
-    # Decimal marks are judged on the whole file, so one doubtful cell sends every column through as text.
-    cells = [[cell for cell in column if cell] for column in _transposed(layout.rows[:20], width)]
-    plain = [bool(column) and all(map(_PLAIN_NUMBER.fullmatch, column)) for column in cells]
-    if separator == ";" or any("," in cell and is_number(cell) for row in layout.rows for cell in row):
-        plain = [False] * width
-    if b'"' not in body or f'{separator} "'.encode() not in body:
+    # Where the decimal mark is in doubt, every column is read as text, so that the whole file settles it.
+    plain = [False] * width
+    if has_decimal_commas or marks == {"."} or (not marks and separator != ";" and not _has_commas(layout)):
+        number = re.compile(_PLAIN_NUMBER % ("," if has_decimal_commas else r"\."))
+        columns = zip_longest(*few_rows(layout.rows), [""] * width, fillvalue="")
+        plain = [any(column) and all(map(number.fullmatch, column)) for column in columns]
+    if _is_strictly_quoted(body, separator):
         for attempt in (plain, [False] * width):
             try:
                 return parse(body, attempt)
@@ -145,8 +150,15 @@ def _read_cells(text: bytes, separator: str, layout: Layout, source: str) -> pl.
     return parse(_requoted(body, separator, width, layout.first_line, source), [False] * width)
 
 
-def _transposed(rows: list[list[str]], width: int) -> list[tuple[str, ...]]:
-    return list(zip(*(row + [""] * (width - len(row)) for row in rows), strict=True))
+def _is_strictly_quoted(body: bytes, separator: str) -> bool:
+    """Whether quotes only enclose whole cells; polars may panic or join rows on any other."""
+    cell = f"""(?:"(?:[^"]|"")*"|[^"\n{separator}]*)"""
+    whole = rf"\A{cell}(?:[\n{separator}]{cell})*\z"
+    return b'"' not in body or pl.Series([body]).cast(pl.String).str.contains(whole).item()
+
+
+def _has_commas(layout: Layout) -> bool:
+    return any("," in cell and is_number(cell) for row in layout.rows for cell in row)
 
 
 def _requoted(body: bytes, separator: str, width: int, first_line: int, source: str) -> bytes:
@@ -177,7 +189,7 @@ def _column_names(
     """The name of each column to keep, by its position: not the index, and none that is wholly blank."""
     counts = filled.sum(axis=1)
     given = layout.names or []
-    names = {}
+    names: dict[int, str] = {}
     for index in range(layout.index_columns, len(filled)):
         name = given[index] if index < len(given) else ""
         if not name and not counts[index]:

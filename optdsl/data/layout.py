@@ -15,6 +15,7 @@ from optdsl.errors import DataError
 # In order of preference: where commas fit as well as another separator, they are decimal commas.
 _SEPARATORS = "\t;|,"
 _SAMPLE_LINES, _LEAST_LINES, _SAMPLE_BYTES = 200, 12, 200_000
+_PROBED_CELLS = 2000
 _QUOTED = re.compile(r'"[^"]*"')
 _WORD = re.compile(r'"(?:[^"]|"")*"|\S+')
 _PHRASE = re.compile(r"\S+(?: \S+)*")
@@ -37,6 +38,11 @@ def head(text: bytes) -> str:
             break
         lines += bool(line.strip()) and not line.startswith(b"#")
     return text[: stream.tell()].decode()
+
+
+def few_rows(rows: list[list[str]]) -> list[list[str]]:
+    """As many rows as can be examined cell by cell in a few milliseconds."""
+    return rows[: max(2, _PROBED_CELLS // len(rows[0]))]
 
 
 def sniff_separator(sample: str) -> str | None:
@@ -64,10 +70,15 @@ def _is_incidental(separator: str, lines: list[str]) -> bool:
         return False
     if not all(is_number(word) and word[-1] != "," for line in body for word in line.split() if "," in word):
         return False
-    if any("," in word and not is_number(word) and word[-1] != "," for word in lines[0].split()):
+    if all(len(line.split()) > 1 for line in body):
+        return all(is_number(word) or "," not in word[:-1] for word in lines[0].split())
+    # One column of decimals looks like two of integers, but for a lone name above or zeros as in 2,05.
+    column = list(takewhile(lambda line: is_number(line.strip()), reversed(lines)))
+    if len(column) < len(body):
         return False
-    is_named_column = "," not in lines[0] and all(is_number(line.strip()) for line in lines[1:])
-    return is_named_column or all(len(line.split()) > 1 for line in body)
+    if len(column) < len(lines):
+        return "," not in lines[-len(column) - 1]
+    return any(re.search(r"-0,|,0[0-9]|^[^,]*$", line) for line in column)
 
 
 def aligned_to_tabs(text: bytes, sample: str) -> bytes:
@@ -93,7 +104,8 @@ def find_layout(sample: str, separator: str | None, source: str) -> Layout:
         raise DataError(f"{source} has no data", "save or export it again")
     later = rows[len(rows) // 2 :]
     width = Counter(map(_reach, later + rows)).most_common(1)[0][0]
-    numeric = [column for column in range(width) if _holds_values(later[:20], column)]
+    probed = few_rows(later)
+    numeric = [column for column in range(width) if _holds_values(probed, column)]
     after_gap = [False] + [below - above > 1 for above, below in pairwise(lines)]
 
     header = _find_header(rows, after_gap, numeric, width)
@@ -106,7 +118,9 @@ def find_layout(sample: str, separator: str | None, source: str) -> Layout:
         return Layout(None, lines[titles - 1] if titles else 0, rows[titles:], index_columns=0)
 
     names, data = [" ".join(name.split()) for name in rows[header]], rows[header + 1 :]
-    if len(names) == width - 1 and _are_row_names(data):  # As R's write.table and pandas' to_string write.
+    # R's write.table and pandas' to_string leave out the index's name. R quotes the labels of its rows.
+    counters = [int(row[0]) for row in data if row[0].isdecimal()]
+    if len(names) == width - 1 and _are_row_names(data) and ('"' in sample or counters == sorted(counters)):
         names = ["", *names]
     if len(names) < width or (separator is None and len(names) > width):
         raise DataError(
@@ -122,9 +136,16 @@ def _find_header(rows: list[list[str]], after_gap: list[bool], numeric: list[int
     """The row that names the columns, or a title if no row does. Rows above it are not data."""
     # Whatever stands above an empty line and a full row of names is a preamble, unless it is a clean record.
     for at, row in enumerate(rows if numeric else []):
-        if _reach(row) == width and after_gap[at] and _has_only_words(row, numeric) and at + 1 < len(rows):
+        names = ["", *row] if len(row) == width - 1 and _are_row_names(rows[at + 1 :]) else row
+        if (
+            after_gap[at]
+            and at + 1 < len(rows)
+            and _reach(names) == width
+            and _has_only_words(names, numeric)
+        ):
             return at
-        if all(column < len(row) and _is_value(row[column]) for column in numeric) and row[0][-1:] != ":":
+        is_record = all(column < len(row) and _is_value(row[column]) for column in numeric)
+        if is_record and row[0][-1:] != ":" and not (at == 0 and any(map(_is_word, row))):
             break
     if len(rows) > 1 and rows[0] == ["", "0"]:  # A pandas series with no name.
         return 0

@@ -12,7 +12,7 @@ from optdsl.errors import DataError
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-_CHUNK_BYTES = 1 << 23
+_CHUNK_BYTES = 1 << 21
 _LABEL, _QUERY = -1, -2
 _NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _PAIR = rf"(?:[0-9]{{1,18}}|qid):{_NUMBER}"
@@ -36,15 +36,24 @@ def read_libsvm(text: bytes, source: str, width: int | None) -> Labelled:
     """Indices count from 1, unless some index is 0."""
     from scipy.sparse import csr_array
 
-    chunks, start = [], 0
+    capacity = text.count(b":")
+    indices: np.ndarray = np.empty(capacity, np.int32)
+    values = np.empty(capacity)
+    rows, start, count = [], 0, 0
     while start < len(text):
         stop = text.find(b"\n", start + _CHUNK_BYTES) + 1 or len(text)
-        chunk = _parse(text[start:stop])
-        if chunk is None:
+        parsed = _parse(text[start:stop])
+        if parsed is None:
             raise _first_fault(text, start, source)
-        chunks.append(chunk)
-        start = stop
-    labels, lengths, indices, values = map(np.concatenate, zip(*chunks, strict=True))
+        labels, lengths, new_indices, new_values = parsed
+        if new_indices.max(initial=0) >= 2**31:
+            indices = indices.astype(np.int64, copy=False)
+        filling = slice(count, count + len(new_values))
+        indices[filling], values[filling] = new_indices, new_values
+        rows.append((labels, lengths))
+        start, count = stop, filling.stop
+    labels, lengths = map(np.concatenate, zip(*rows, strict=True))
+    indices, values = indices[:count], values[:count]
     if not labels.size:
         raise DataError(f"{source} has no rows", "save or export it again")
     indices -= min(int(indices.min(initial=1)), 1)
@@ -72,7 +81,7 @@ def _parse(chunk: bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray
 
     if b"#" in chunk:
         chunk = re.sub(rb"#[^\n]*", b"", chunk)
-    lines = [stripped for line in chunk.split(b"\n") if (stripped := line.strip())]
+    lines = list(filter(None, map(bytes.strip, chunk.split(b"\n"))))
     words = (b"\n%d:" % _LABEL).join([b"index:value", *lines]).translate(_BLANKS_TO_LINE_ENDS)
     queries = words.count(b"\nqid:") if b"q" in words else 0
     if queries:
@@ -82,24 +91,26 @@ def _parse(chunk: bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray
         pairs = pl.read_csv(words, separator=":", quote_char=None, schema=schema)
     except pl.exceptions.PolarsError:
         return None
-    pairs = pairs.filter(pl.any_horizontal(pl.all().is_not_null())) if pairs["index"].has_nulls() else pairs
+    if pairs["index"].has_nulls():  # Runs of blanks leave empty lines, and any other gap is a fault.
+        pairs = pairs.drop_nulls("index")
+        if len(pairs) != words.count(b":") - 1 or len(pairs) != len(words.split()) - 1:
+            return None
     indices, values = pairs["index"].to_numpy(), pairs["value"].to_numpy()
     is_feature = indices >= 0
     marks = np.flatnonzero(~is_feature)
-    if pairs["index"].has_nulls() or not np.isfinite(values).all() or len(marks) != len(lines) + queries:
+    if not np.isfinite(values).all() or len(marks) != len(lines) + queries:
         return None
     starts_row = indices[marks] == _LABEL
     features_before = (marks - np.arange(len(marks)))[starts_row]
     lengths = np.diff(features_before, append=len(indices) - len(marks))
-    narrow = np.int32 if indices.max(initial=0) < 2**31 else np.int64
-    return values[marks[starts_row]], lengths, indices[is_feature].astype(narrow), values[is_feature]
+    return values[marks[starts_row]], lengths, indices[is_feature], values[is_feature]
 
 
 def _first_fault(text: bytes, start: int, source: str) -> DataError:
     form = "write each row as a numeric label and then index:value pairs, such as -1 3:0.5 7:1"
     first_line = text.count(b"\n", 0, start) + 1
     for line, content in enumerate(text[start:].split(b"\n"), first_line):
-        seen = set()
+        seen: set[str] = set()
         for word in map(bytes.decode, content.partition(b"#")[0].split()):
             index, _, value = word.rpartition(":")
             if not re.fullmatch(_PAIR if seen else _NUMBER, word) or not np.isfinite(float(value)):

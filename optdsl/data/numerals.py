@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 import numpy as np
 import polars as pl
@@ -32,14 +33,25 @@ def is_number(cell: str) -> bool:
     return _NUMBER.match(cell) is not None
 
 
+def decimal_marks(cells: Iterable[str]) -> set[str]:
+    """The marks that some cell proves to be decimal marks, by being a number in no other way."""
+    numbers = (cell for cell in cells if is_number(cell) and not re.match(EITHER_WAY, cell))
+    return {
+        mark for cell in numbers for mark in SPELLINGS if mark in cell and re.match(SPELLINGS[mark], cell)
+    }
+
+
 def parse_columns(
-    texts: list[pl.Series], separator: str
+    texts: list[pl.Series], separator: str | None, marks: set[str]
 ) -> tuple[list[np.ndarray], dict[int, tuple[int, str]]]:
-    """Each column as numbers, booleans or text; and for numbers spoilt by a cell, its row and the remedy."""
+    """Each column as numbers, booleans or text; and for numbers spoilt by a cell, its row and the remedy.
+
+    `marks` are the decimal marks seen elsewhere in the file.
+    """
     # All columns go through as one, since a call for each of thousands costs more than the parsing.
     shape = len(texts), len(texts[0])
     cells = pl.concat(texts).str.strip_chars().fill_null("")
-    numbers, undecided = _parse_cells(cells, shape, separator)
+    numbers, undecided = _parse_cells(cells, shape, separator, marks)
     unread = np.isnan(numbers)
     missing = np.zeros(shape, bool)
     missing[unread] = cells.gather(np.flatnonzero(unread)).str.to_lowercase().is_in(list(MISSING)).to_numpy()
@@ -65,7 +77,9 @@ def parse_columns(
     return columns, strays
 
 
-def _parse_cells(cells: pl.Series, shape: tuple[int, int], separator: str) -> tuple[np.ndarray, np.ndarray]:
+def _parse_cells(
+    cells: pl.Series, shape: tuple[int, int], separator: str | None, marks: set[str]
+) -> tuple[np.ndarray, np.ndarray]:
     """The numbers, NaN where there is none, and a mask of the cells that could be read in two ways."""
     plain = cells.cast(pl.Float64, strict=False)
     numbers = plain.to_numpy(writable=True).reshape(shape)
@@ -87,10 +101,11 @@ def _parse_cells(cells: pl.Series, shape: tuple[int, int], separator: str) -> tu
 
     # A column's own evidence counts first, then the file's. With none, "1,234" stays undecided, as does
     # "1.234" between semicolons, which spreadsheets write where the comma is the decimal mark.
+    any_point, any_comma = "." in marks or point.any(), "," in marks or comma.any()
     silent = ~point & ~comma
-    uses_comma = (comma & ~point) | (silent & comma.any() & ~point.any())
-    unsure = silent & (point.any() == comma.any())
-    undecided = two_ways & unsure[:, None] & (has[","] | (separator == ";") | comma.any())
+    uses_comma = (comma & ~point) | (silent & (any_comma and not any_point))
+    unsure = silent & (any_point == any_comma)
+    undecided = two_ways & unsure[:, None] & (has[","] | (separator == ";") | any_comma)
     for mark, thousands, chosen in ((".", ",", ~uses_comma), (",", ".", uses_comma)):
         picked = irregular & fits[mark] & chosen[:, None]
         digits = cells.gather(np.flatnonzero(picked)).str.replace_all(_GROUP_MARKS, "")

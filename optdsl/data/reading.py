@@ -100,7 +100,10 @@ def _read_matrix_market(stream: BinaryIO, source: str) -> Any:
 def _read_parquet(stream: BinaryIO, source: str) -> Table:
     import polars as pl
 
-    frame = pl.read_parquet(stream.read())
+    try:
+        frame = pl.read_parquet(stream.read())
+    except pl.exceptions.PanicException as panic:  # Not an Exception, so `read` would let it through.
+        raise ValueError(panic) from None
     return from_polars(frame.drop(pl.selectors.matches(r"^__index_level_\d+__$")), source)
 
 

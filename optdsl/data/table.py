@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -96,12 +97,12 @@ class Table:
     def _by_loose_name(self) -> dict[str, list[int]]:
         indices: dict[str, list[int]] = {}
         for index, name in enumerate(self.names):
-            indices.setdefault(name.strip().casefold(), []).append(index)
+            indices.setdefault(_loose(name), []).append(index)
         return indices
 
     def _find(self, name: str) -> int:
         name = str(name)
-        alike = self._by_loose_name.get(name.strip().casefold(), [])
+        alike = self._by_loose_name.get(_loose(name), [])
         matches = [index for index in alike if self.names[index] == name] or alike
         if len(matches) == 1:
             return matches[0]
@@ -144,6 +145,10 @@ class Table:
     def _not_a_number(self, row: int, index: int, remedy: str) -> DataError:
         cell = str(self.columns[index][row])
         return DataError(f"{self.place(row, self.names[index])}: cannot read {cell!r} as a number", remedy)
+
+
+def _loose(name: str) -> str:
+    return normalize("NFKC", name).strip().casefold()
 
 
 def _number_or_nan(cell: str) -> float:
