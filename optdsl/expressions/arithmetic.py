@@ -12,7 +12,7 @@ import scipy.sparse as sp
 from optdsl.arrays import Array, Shape, flat, times
 from optdsl.errors import DataError, ShapeError
 from optdsl.expressions.function import Linear, Rearranging, builder
-from optdsl.expressions.graph import Call, Expression, as_expression, broadcast
+from optdsl.expressions.graph import Call, Expression, as_expression, both_shapes, broadcast
 from optdsl.expressions.traits import Sign
 from optdsl.expressions.values import Values, as_operator, numeric, with_numbers
 from optdsl.operators import Matrix, Operator, Selection, along
@@ -137,21 +137,21 @@ class MatMul(Bilinear):
 
     @classmethod
     def shape(cls, a: Expression, b: Expression) -> Shape:
-        sides = f"{a.words()} has shape {a.shape}, and {b.words()} has shape {b.shape}"
         if not (1 <= a.ndim <= 2 and 1 <= b.ndim <= 2):
             hint = (
                 "multiply by a scalar with *"
                 if 0 in (a.ndim, b.ndim)
                 else "index or reshape down to two axes"
             )
-            raise ShapeError(f"@ takes vectors and matrices: {sides}", hint)
+            raise ShapeError(f"@ takes vectors and matrices: {both_shapes(a, b)}", hint)
         if a.shape[-1] != b.shape[0]:
             flipped = (
                 a if a.ndim == 2 and a.shape[0] == b.shape[0] else b if b.shape[-1] == a.shape[-1] else None
             )
             hint = "the left side's last size must equal the right side's first"
             raise ShapeError(
-                f"shapes do not match in @: {sides}", hint if flipped is None else f"try {flipped.T}"
+                f"shapes do not match in @: {both_shapes(a, b)}",
+                hint if flipped is None else f"try {flipped.T}",
             )
         return a.shape[:-1] + b.shape[1:]
 

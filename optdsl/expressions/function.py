@@ -8,12 +8,12 @@ from dataclasses import MISSING, dataclass, fields
 from functools import cache, reduce
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
-from optdsl.arrays import Array, Shape
+from optdsl.arrays import Array, Shape, spread, times
 from optdsl.errors import ModelError, ShapeError, did_you_mean
 from optdsl.expressions.graph import FUNCTIONS, MAX_ENTRIES, Call, Expression, Literal, as_expression
 from optdsl.expressions.traits import Curvature, Sign
 from optdsl.expressions.values import Values, whole_numbers
-from optdsl.operators import Operator
+from optdsl.operators import Operator, Selection
 
 Builder = TypeVar("Builder", bound=Callable[..., Expression])
 
@@ -136,6 +136,7 @@ class Linear(Function):
     """A function that is affine in its variable operands, and so becomes operators."""
 
     takes_complex = True
+    adds_operands: ClassVar[bool] = False  # a constant operand is an offset, not a factor
 
     @classmethod
     def is_linear_in(cls, operands: Sequence[Expression]) -> bool:
@@ -145,12 +146,21 @@ class Linear(Function):
         """The map from the flat operand in `slot` to the flat result."""
         raise NotImplementedError
 
+    def weights_on(self, slot: int, call: Call, values: Values, weights: Array) -> Array:
+        """The operator's adjoint on weights for the result. Equal weights stay one scalar where they can."""
+        operator = self.operator(slot, call, values)
+        if isinstance(operator, Selection) and operator.index is None:
+            return times(operator.scale, weights)
+        return operator.adjoint(spread(weights, call.size))
+
     def curvature_given(self, *signs: Sign) -> Curvature:
         return Curvature.AFFINE
 
 
 class Rearranging(Linear):
     """A linear function that only moves and adds entries, and so keeps signs and order."""
+
+    adds_operands = True
 
     def sign(self, *signs: Sign) -> Sign:
         return reduce(Sign.__and__, signs)

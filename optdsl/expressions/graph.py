@@ -293,23 +293,26 @@ def _holds_expression(value: Any) -> bool:
     )
 
 
+def both_shapes(first: Expression, second: Expression) -> str:
+    return f"{first.words()} has shape {first.shape}, and {second.words()} has shape {second.shape}"
+
+
 def broadcast(first: Expression, second: Expression) -> Shape:
     """The shape of an elementwise result, by NumPy's rule less its one trap."""
     a, b = first.shape, second.shape
     if a == b or not b or not a:
         return a or b
-    clash = f"{first.words()} has shape {a}, and {second.words()} has shape {b}"
     for column, vector in ((a, b), (b, a)):
         if len(vector) == 1 and vector != (1,) and column == (*vector, 1):
             raise ShapeError(
-                f"a column meets a vector: {clash}",
+                f"a column meets a vector: {both_shapes(first, second)}",
                 "flatten the column with [:, 0]; for a table of all pairs, write the vector as v[None, :]",
             )
     try:
         return np.broadcast_shapes(a, b)
     except ValueError:
         hint = "elementwise operands need equal sizes, or 1, along each axis from the last"
-        raise ShapeError(f"shapes do not match: {clash}", hint) from None
+        raise ShapeError(f"shapes do not match: {both_shapes(first, second)}", hint) from None
 
 
 def walk(

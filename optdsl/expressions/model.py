@@ -18,6 +18,7 @@ class Model:
     constraints: tuple[Constraint, ...] = ()
     # Data, params, variables and lets of a model text, in the order of their statements.
     names: Mapping[str, Expression] = field(default_factory=dict)
+    text: str | None = field(default=None, repr=False)  # what the model was built from, if not from Python
 
     def __post_init__(self) -> None:
         objective = self.objective
