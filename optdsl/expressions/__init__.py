@@ -1,6 +1,6 @@
 """The immutable graph: shapes, signs, curvature and values."""
 
-from optdsl.expressions import arithmetic, indexing
+from optdsl.expressions import arithmetic, indexing, masks
 from optdsl.expressions.function import Function, Linear, builder
 from optdsl.expressions.graph import (
     FUNCTIONS,
@@ -37,5 +37,6 @@ __all__ = [
     "as_expression",
     "builder",
     "indexing",
+    "masks",
     "walk",
 ]

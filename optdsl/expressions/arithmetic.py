@@ -99,6 +99,8 @@ class Multiply(Broadcasting, Bilinear):
     name = "*"
 
     def value(self, a: Any, b: Any) -> Array:
+        if all(isinstance(side, np.ndarray) and side.dtype == bool for side in (a, b)):
+            return a & b  # still a mask, as in NumPy, and not the indices 0 and 1
         for matrix, other in ((a, b), (b, a)):
             if isinstance(matrix, Operator) and np.ndim(other) == 0:
                 return matrix.scaled(numeric(other))  # type: ignore[attr-defined]

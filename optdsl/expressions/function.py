@@ -60,14 +60,14 @@ class Function:
 
     @classmethod
     def _settings(cls, operands: int, rest: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Expression]:
-        required = _required_by_name(cls)
+        required = _required_by_name(cls)  # type: ignore[arg-type]
         given = dict(zip(required, rest, strict=False))
         for name in keywords:
             if name not in required or name in given:
                 hint = None if name in given else did_you_mean(name, required)
                 raise ModelError(f"{cls.name} cannot take {name}= here", hint or f"write {cls.usage()}")
         given |= keywords
-        missing = operands < (cls.arity or 1) or any(
+        missing = operands < (1 if cls.arity is None else cls.arity) or any(
             must and name not in given for name, must in required.items()
         )
         if missing or len(rest) > len(required):
@@ -167,6 +167,29 @@ class Rearranging(Linear):
 
     def direction(self, slot: int, *signs: Sign) -> Sign:
         return Sign.NONNEGATIVE
+
+
+class Learning(Function):
+    """A function of data that first learns something from rows: their means, or their distinct labels.
+
+    It learns from `like`, or else from its operand. Where the `Values` have `training` values, it keeps
+    what it learned there, so held-out and new rows get the training transform.
+    """
+
+    raw = data_only = True
+    like: Any = None
+
+    @classmethod
+    def bound(cls, call: Call, values: Values) -> Function:
+        if values.training is not None:
+            return values.training.function(call)
+        return cls(values.stored(call.settings.get("like", call.operands[0])))
+
+    def __post_init__(self) -> None:
+        self.learned = self.learn(self.like)
+
+    def learn(self, rows: Any) -> Any:
+        raise NotImplementedError
 
 
 def builder(name: str) -> Callable[[Builder], Builder]:

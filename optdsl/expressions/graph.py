@@ -13,13 +13,15 @@ import numpy as np
 import scipy.sparse as sp
 
 from optdsl.arrays import Array, Shape
-from optdsl.data import as_data
+from optdsl.data import Table, as_data
 from optdsl.errors import ModelError, ShapeError, Span
+from optdsl.expressions.deferring import defer_to
 
 if TYPE_CHECKING:
     from optdsl.expressions.function import Function
 
 MAX_ENTRIES = 2**34
+_MAX_WORDS, _MAX_PRINTED = 100, 100_000  # characters
 
 # Every function that a model can call, and the operators under names that no model can spell.
 FUNCTIONS: dict[str, Callable[..., Expression]] = {}
@@ -121,14 +123,16 @@ class Expression:
     def __str__(self) -> str:
         from optdsl.expressions.printing import to_text
 
-        return to_text(self)
+        return to_text(self, width=_MAX_PRINTED)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self}, shape {self.shape}>"
 
     def words(self) -> str:
         """The expression as its user wrote it, cut to fit in a message."""
-        return _shortened(self.span.text if self.span else str(self))
+        from optdsl.expressions.printing import to_text
+
+        return _shortened(self.span.text if self.span else to_text(self, width=2 * _MAX_WORDS))
 
 
 class Literal(Expression):
@@ -150,6 +154,7 @@ class Data(Expression):
     def __init__(self, source: Any, name: str | None = None, shape: Shape | None = None, psd: bool = False):
         self.source, self.name, self.psd = source, name, psd
         value = source if sp.issparse(source) else as_data(source)  # a solve checks the indices
+        self.columns = value.names if isinstance(value, Table) else None
         self.stored_shape: Shape = shape_of(value)
         self.shape = self.stored_shape if shape is None else shape
         self.is_complex = getattr(getattr(value, "dtype", None), "kind", "") == "c"
@@ -159,6 +164,7 @@ class Parameter(Expression):
     """A named value that may change between solves. It may be a formula of data and other parameters."""
 
     def __init__(self, value: Any, name: str | None = None) -> None:
+        defer_to(Expression)
         self.name = name or f"param{next(_serial)}"
         self.fixes_shape = False
         self.shape = as_expression(value).shape
@@ -199,6 +205,7 @@ class Variable(Expression):
     ) -> None:
         from optdsl.expressions.values import dimensions
 
+        defer_to(Expression)
         self.serial = next(_serial)
         self.name = name or f"var{self.serial}"
         self.shape = dimensions(shape)
@@ -265,7 +272,7 @@ class Constraint:
         return _shortened(self.span.text if self.span else str(self))
 
 
-def _shortened(text: str, width: int = 100) -> str:
+def _shortened(text: str, width: int = _MAX_WORDS) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import numpy as np
 import scipy.sparse as sp
@@ -15,6 +16,11 @@ from optdsl.expressions.function import Function, Rearranging, builder
 from optdsl.expressions.graph import Call, Expression, Literal, as_expression
 from optdsl.expressions.values import Values, numeric, whole_numbers, with_numbers
 from optdsl.operators import Matrix, Operator, Scatter, Selection
+
+
+def hollow(shape: Shape) -> Array:
+    """An array whose entries take no bytes, to get a shape from NumPy's own rule at no cost."""
+    return np.empty(shape, dtype=np.dtype([]))
 
 
 class Moving(Rearranging):
@@ -35,16 +41,12 @@ class Joining(Rearranging):
     """A function that lays its operands out in one array. `join` defines the layout."""
 
     arity = None
-
-    @staticmethod
-    def join(parts: list[Array]) -> Array:
-        raise NotImplementedError
+    join: ClassVar[Any]  # a NumPy function of a list of arrays
 
     @classmethod
     def shape(cls, *parts: Expression) -> Shape:
         try:
-            # Entries of no bytes: the shape comes from NumPy's own rule, at no cost.
-            return cls.join([np.empty(part.shape, dtype=np.dtype([])) for part in parts]).shape
+            return cls.join([hollow(part.shape) for part in parts]).shape
         except ValueError:
             shapes = ", ".join(str(shape) for shape in dict.fromkeys(part.shape for part in parts))
             raise ShapeError(
@@ -120,7 +122,7 @@ class Index(Moving):
         items = Values().stored(key)
         if any(isinstance(item, str) for item in items):
             return super().shape(target, key=key)
-        return cls(items).value(np.broadcast_to(np.empty((), dtype=np.dtype([])), target.shape)).shape
+        return cls(items).value(hollow(target.shape)).shape
 
     def value(self, target: Any) -> Any:
         try:
@@ -137,15 +139,36 @@ class Index(Moving):
             raise ModelError("only a table has named columns", 'write T.name or T["name"], one at a time')
         if isinstance(target, list) and not rest and np.ndim(first) == 0:
             return target[first]
-        whole_rows = (isinstance(first, slice) or np.ndim(first) == 1) and all(
-            isinstance(item, slice) and item == slice(None) for item in rest
-        )
-        if whole_rows and isinstance(target, Table | Matrix):
-            return target.rows(first)
+        if isinstance(target, Table | Matrix) and _is_block(first, *rest):
+            return _block(target, first, *rest)
         if sp.issparse(target) and not any(item is None for item in self.key):
             picked = target[self.key]
             return picked.toarray() if sp.issparse(picked) and picked.ndim == 1 else picked
         return (target if isinstance(target, np.ndarray) else numeric(target))[self.key]
+
+
+def _is_block(rows: Any, columns: Any = slice(None), *more: Any) -> bool:
+    """Whether the key picks some rows and some columns, each on its own."""
+    kinds = ["slice" if isinstance(item, slice) else getattr(item, "ndim", None) for item in (rows, columns)]
+    return not more and kinds != [1, 1] and kinds[0] in ("slice", 1) and kinds[1] in ("slice", 0, 1)
+
+
+def _block(target: Table | Matrix, rows: Any, columns: Any = slice(None)) -> Any:
+    """A table keeps its names and text, and a centred sparse matrix stays sparse."""
+    if not (isinstance(rows, slice) and rows == slice(None)):
+        target = target.rows(rows)
+    if isinstance(columns, slice) and columns == slice(None):
+        return target
+    chosen = np.arange(target.shape[1])[columns]
+    if isinstance(target, Matrix):
+        return target.columns(chosen) if chosen.ndim else target.columns(chosen[None]).to_dense()[:, 0]
+    if not chosen.size:
+        return np.empty((target.shape[0], 0))
+    kept = np.atleast_1d(chosen)
+    table = replace(
+        target, names=tuple(target.names[k] for k in kept), columns=[target.columns[k] for k in kept]
+    )
+    return table if chosen.ndim else table.column(table.names[0])
 
 
 @builder("[]")

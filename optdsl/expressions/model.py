@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 from optdsl.errors import ModelError, ShapeError
 from optdsl.expressions.graph import Constraint, Expression, Parameter, Variable, walk
@@ -19,6 +20,7 @@ class Model:
     # Data, params, variables and lets of a model text, in the order of their statements.
     names: Mapping[str, Expression] = field(default_factory=dict)
     text: str | None = field(default=None, repr=False)  # what the model was built from, if not from Python
+    files: tuple[Path, ...] = ()  # those that its text loaded
 
     def __post_init__(self) -> None:
         objective = self.objective

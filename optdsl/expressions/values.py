@@ -36,10 +36,14 @@ class Values:
     """One reading of the data. Each node is evaluated at most once.
 
     `given` fixes the values of some nodes: variables at a solution, or a parameter along a path.
+    With `training`, the given data are other rows, in any number, and functions such as `standardize`
+    apply what they learned from the training values.
     """
 
-    def __init__(self, given: Iterable[tuple[Expression, Any]] = (), seed: int = 0) -> None:
-        self.seed = seed
+    def __init__(
+        self, given: Iterable[tuple[Expression, Any]] = (), seed: int = 0, training: Values | None = None
+    ) -> None:
+        self.seed, self.training = seed, training
         self._known: dict[int, tuple[Expression, Any]] = {id(node): (node, value) for node, value in given}
         self._functions: dict[int, tuple[Call, Function]] = {}
         self._operators: dict[int, tuple[Any, Matrix]] = {}
@@ -99,9 +103,9 @@ class Values:
         if not isinstance(node, Call):
             raise ModelError(f"the variable {node} has no value here", "only data and params are known")
         value = self._apply(node)
-        if not isinstance(value, tuple) and shape_of(value) != node.shape:
+        if self.training is None and not isinstance(value, tuple) and shape_of(value) != node.shape:
             raise ShapeError(
-                f"{node.words()} had shape {node.shape} when the model was built, and now has {shape_of(value)}",
+                f"{node.words()} had shape {node.shape} in the model, and now has {shape_of(value)}",
                 "build the model again for data of another size",
             )
         is_view = getattr(value, "base", None) is not None and node.function.raw
@@ -130,12 +134,12 @@ def _read(data: Data) -> Any:
 
 
 def _first_nan(value: Any) -> tuple[int, ...] | None:
-    entries = value.data if sp.issparse(value) else value
+    entries: Any = value.data if sp.issparse(value) else value
     if not isinstance(entries, np.ndarray | np.generic) or entries.dtype.kind not in "fc":
         return None
     if entries.flags.forc:  # a sum of squares is NaN only if an entry is, and BLAS finds it at memory speed
-        entries = entries.ravel(order="K")
-        suspect = np.isnan(np.vdot(entries, entries))
+        run: Array = entries.ravel(order="K")
+        suspect = np.isnan(np.vdot(run, run))
     else:
         suspect = np.isnan(np.min(entries, initial=0))
     if not suspect or not np.isnan(entries).any():

@@ -1,5 +1,7 @@
 """Model text to the expression graph, by the constructors that the Python API uses, and back."""
 
 from optdsl.language.building import build_model
+from optdsl.language.outline import Input, constant, inputs, read_model
+from optdsl.language.writing import model_bindings, model_text
 
-__all__ = ["build_model"]
+__all__ = ["Input", "build_model", "constant", "inputs", "model_bindings", "model_text", "read_model"]

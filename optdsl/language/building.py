@@ -13,7 +13,7 @@ from optdsl.expressions import Constraint, Expression, Literal, Model, Variable
 from optdsl.language import inference
 from optdsl.language.files import Files
 from optdsl.language.parsing import normalized, parse
-from optdsl.language.scope import CONSTANTS, Scope, binding_key, is_scalar, size_names
+from optdsl.language.scope import Scope, binding_key, is_scalar
 from optdsl.language.tree import Node, Source
 
 
@@ -62,25 +62,11 @@ def _undeclared_variable(source: Source, scope: Scope) -> Node | None:
         return None
     if any(isinstance(value, Expression) and not value.is_constant for value in scope.bindings.values()):
         return None
-    known = {
-        *scope.declared,
-        *CONSTANTS,
-        *(size for item in scope.declared.values() for size in size_names(item)),
-    }
-    unbound: dict[str, Node] = {}
-    for formula in inference.formulas(source):
-        for node in inference.free_names(formula):
-            if node.value not in known and binding_key(node.value, scope.bindings) is None:
-                unbound.setdefault(node.value, node)
+    mentioned = inference.undeclared_names(source)
+    unbound = {name: node for name, node in mentioned.items() if binding_key(name, scope.bindings) is None}
     if len(unbound) > 1:
         names = list(unbound)
-        mentioned = {
-            node.value
-            for formula in inference.formulas(source)
-            for node in formula.walk()
-            if node.kind == "name"
-        }
-        spare = [key for key in scope.bindings if key not in mentioned]
+        spare = [key for key in scope.bindings if key not in mentioned and key not in scope.declared]
         hint = "bind all but the variable, or declare the variables with var"
         for name in names:
             if close := did_you_mean(name, spare):
@@ -111,7 +97,12 @@ def _model(source: Source, scope: Scope) -> Model:
     names |= {name: value for name, value in scope.values.items() if not isinstance(value, Literal)}
     with located(scope.span(source.objective.formula)):
         return Model(
-            objective, source.objective.sense.value == "maximize", tuple(constraints), names, scope.text
+            objective,
+            source.objective.sense.value == "maximize",
+            tuple(constraints),
+            names,
+            scope.text,
+            scope.files.paths(),
         )
 
 

@@ -20,6 +20,9 @@ class Files:
         self._folder = folder or Path()
         self._contents: dict[tuple[Path, int | None], Any] = {}
 
+    def paths(self) -> tuple[Path, ...]:
+        return tuple(path for path, _ in self._contents)
+
     def load(self, /, *arguments: Any, **keywords: Any) -> Any:
         given = dict(zip(("path", "width"), arguments, strict=False)) | keywords
         if len(given) < len(arguments) + len(keywords) or not {"path"} <= set(given) <= {"path", "width"}:

@@ -6,12 +6,22 @@ import cmath
 import inspect
 import operator
 from collections.abc import Callable, Iterator
+from itertools import count
 from typing import Any
 
 import numpy as np
 
 from optdsl.errors import ModelError, ParseError, Span, did_you_mean, located
-from optdsl.expressions import FUNCTIONS, Call, Constraint, Data, Expression, Literal, Values, as_expression
+from optdsl.expressions import (
+    FUNCTIONS,
+    Constraint,
+    Expression,
+    Literal,
+    Parameter,
+    Values,
+    as_expression,
+    walk,
+)
 from optdsl.expressions.values import whole_numbers, with_numbers
 from optdsl.language.tree import Node
 
@@ -54,6 +64,7 @@ class Formulas:
         self.loop_values: dict[str, Expression] = {}
         self.borrowed: set[int] = set()  # the caller's own expressions, which take no span
         self._repeats, self._unrolled = 1, 0
+        self._streams = count()
 
     def named(self, node: Node) -> Expression:
         raise NotImplementedError
@@ -147,9 +158,8 @@ class Formulas:
 
     def _index(self, node: Node) -> Expression:
         target, *keys = node.children
-        if self.calls(target, "load") and not keys[1:] and type(keys[0].value) is str:
-            if keys[0].kind == "literal":
-                return self.loaded(target, keys[0].value)
+        if self.calls(target, "load") and [(k.kind, type(k.value)) for k in keys] == [("literal", str)]:
+            return self.loaded(target, keys[0].value)
         items = tuple(
             slice(*map(self.formula, key.children)) if key.kind == "slice" else self.formula(key)
             for key in keys
@@ -203,6 +213,8 @@ class Formulas:
         positional, keywords = self.arguments(node)
         if name in _OVER_MEMBERS and not keywords and [child.kind for child in node.children] == ["family"]:
             return self.apply(span, _OVER_MEMBERS[name], positional[0])
+        if name == "randn":  # numbered within the text, so that every build draws the same numbers
+            keywords.setdefault("stream", next(self._streams))
         function = FUNCTIONS[name]
         if inspect.isfunction(function):
             with located(span):
@@ -333,7 +345,7 @@ def _items(over: Expression) -> Any:
         raise ModelError(f"a family cannot run over {over.words()}", hint)
     if over.ndim > 1 or not isinstance(items := Values().stored(over), np.ndarray):
         return list(over)
-    return items.tolist() if isinstance(over, Data | Call) else list(over)
+    return list(over) if any(isinstance(part, Parameter) for part in walk([over])) else items.tolist()
 
 
 def _holds(condition: Expression) -> bool:

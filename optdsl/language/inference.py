@@ -11,8 +11,9 @@ from itertools import product
 from optdsl.arrays import Shape
 from optdsl.atoms import Elementwise
 from optdsl.errors import ModelError, ShapeError, Span
-from optdsl.expressions import Call, Model
+from optdsl.expressions import Call, Expression, Model
 from optdsl.expressions.arithmetic import Broadcasting
+from optdsl.language.scope import CONSTANTS, size_names
 from optdsl.language.tree import Node, Source
 
 _MAX_TRIALS = 64
@@ -35,6 +36,18 @@ def free_names(node: Node, looped: frozenset[str] = frozenset()) -> Iterator[Nod
         looped |= {loop.value for loop in node.children[1:]}
     for child in node.children:
         yield from free_names(child, looped)
+
+
+def undeclared_names(source: Source) -> dict[str, Node]:
+    """The first use of each name that only a binding can give a value."""
+    items = [item for statement in source.declarations for item in statement]
+    known = {*CONSTANTS, *(name for item in items for name in (item.name.value, *size_names(item)))}
+    found: dict[str, Node] = {}
+    for formula in formulas(source):
+        for node in free_names(formula):
+            if node.value not in known:
+                found.setdefault(node.value, node)
+    return found
 
 
 def meets_a_cone(source: Source, name: str) -> bool:
@@ -98,6 +111,7 @@ def _candidates(met: dict[Shape, None]) -> Iterator[Shape]:
 
 def _stretches(model: Model) -> tuple[int, int]:
     """How often the variable is repeated to fill an array of data, and how often the reverse happens."""
+    meetings: list[tuple[tuple[Expression, ...], Shape]]
     meetings = [((rule.left, rule.right), rule.shape) for rule in model.constraints]
     meetings += [
         (node.args, node.shape)

@@ -15,6 +15,7 @@ _OPERATORS = {"SIGN", "TIMES", "POWER", "RELATION", "EQUAL", "FOR", "_IN", "_IF"
 _NEEDS_MORE = {*_OPERATORS, "COMMA", "SENSE", "LABEL"}
 _STATEMENTS = {"DECLARE", "SENSE", "SUBJECT_TO"}
 _LOOP_WORDS = {"for": "FOR", "in": "_IN", "if": "_IF"}
+RESERVED = (*SENSES, *_LOOP_WORDS)
 
 Place = Callable[[Token], Span]
 

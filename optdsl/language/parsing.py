@@ -23,7 +23,7 @@ def _parser() -> Any:
     # A wheel holds the grammar inside the package; a checkout holds it beside the package.
     folder = package / "grammar" if (package / "grammar").is_dir() else package.parent / "grammar"
     grammar = (folder / "optdsl.lark").read_text(encoding="utf-8")
-    return Lark(grammar, parser="lalr", lexer="basic", transformer=TreeBuilder())  # type: ignore[arg-type]
+    return Lark(grammar, parser="lalr", lexer="basic", transformer=TreeBuilder())
 
 
 def normalized(text: str) -> str:

@@ -41,6 +41,7 @@ _STATEMENT_WORDS = {
     "param": "parameter parameters params const constant",
 }
 _MEANT = {word: keyword for keyword, words in _STATEMENT_WORDS.items() for word in words.split()}
+_SUBJECT_TO = re.compile(r"s\.t\b|st\b|subject\b|such that", re.IGNORECASE)
 _STARTS_OPERAND = ("NAME", "NUMBER", "STRING", "LPAR")
 _ENDS_OPERAND = ("NAME", "NUMBER", "STRING", "RPAR", "RSQB")
 
@@ -71,11 +72,10 @@ def of_token(tokens: list[Token], at: int) -> tuple[Token, Diagnosis]:
     while first and tokens[first - 1].type != "_END":
         first -= 1
     for k in range(max(first, at - 3), at + 1):
-        if re.match(
-            r"s\.t\b|st\b|subject\b|such that", " ".join(tokens[k : k + 3]).replace(" . ", "."), re.I
-        ):
-            if tokens[k].type == "NAME" and (k == first or tokens[k - 1].type in _ENDS_OPERAND):
-                return tokens[k], ("constraints start with the words subject to", "write subject to")
+        words = " ".join(tokens[k : k + 3]).replace(" . ", ".")
+        starts_clause = k == first or tokens[k - 1].type in _ENDS_OPERAND
+        if starts_clause and tokens[k].type == "NAME" and _SUBJECT_TO.match(words):
+            return tokens[k], ("constraints start with the words subject to", "write subject to")
     opening = tokens[first]
     if opening.type == "NAME" and at == first + 1:
         if opening in DISCRETE_WORDS:

@@ -1,0 +1,174 @@
+"""Linear maps that lay entries out anew: reshaping, stacking, diagonals and outer products."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import numpy as np
+import scipy.sparse as sp
+
+from optdsl.arrays import Array, Shape
+from optdsl.atoms.linear import Sum
+from optdsl.errors import ModelError, ShapeError
+from optdsl.expressions import Call, Expression, Function, Literal, Values, as_expression, builder
+from optdsl.expressions.arithmetic import MatMul
+from optdsl.expressions.function import Rearranging
+from optdsl.expressions.indexing import Joining, hollow
+from optdsl.expressions.spelling import operands_of, scaled, spelling, unscaled
+from optdsl.expressions.values import as_operator, numeric, whole_numbers, with_numbers
+from optdsl.operators import Matrix, Operator, Scatter, Selection, join
+
+
+class Reshape(Rearranging):
+    name, spelled = "reshape(x, shape)", "reshape"
+    raw = True
+    structural = ("size",)
+    size: Shape
+
+    @classmethod
+    def shape(cls, x: Expression, size: Literal) -> Shape:
+        try:
+            return hollow(x.shape).reshape(size.value).shape
+        except (ValueError, TypeError):
+            cause = f"{x.words()} has shape {x.shape}, which cannot become {size.value}"
+            raise ShapeError(cause, f"the sizes must multiply to {x.size}; one may be -1") from None
+
+    def value(self, x: Any) -> Array:
+        if sp.issparse(x) and len(self.size) == 2:
+            return sp.csr_array(x.reshape(self.size))
+        return (x if isinstance(x, np.ndarray) else numeric(x)).reshape(self.size)
+
+    def operator(self, slot: int, call: Call, values: Values) -> Operator:
+        return Selection(call.size)
+
+
+@builder("reshape")
+def reshape(x: Any, *sizes: Any, shape: Any = None, size: Any = None, order: Any = "C") -> Expression:
+    """The entries in a new shape, row by row, or column by column with order="F". One size may be -1."""
+    given = [whole_numbers(part, "a size") for part in (*sizes, shape, size) if part is not None]
+    target = tuple(number for part in given for number in (part if isinstance(part, tuple) else [part]))
+    x, order = as_expression(x), getattr(as_expression(order), "value", None)
+    if not given or not isinstance(order, str) or order not in ("C", "F"):
+        raise ModelError("wrong arguments for reshape", 'write reshape(x, (m, n)), with order="C" or "F"')
+    return Reshape.call(x, Literal(target)) if order == "C" else Reshape.call(x.T, Literal(target[::-1])).T
+
+
+class Stack(Joining):
+    raw = True
+    matrix_axis: ClassVar[int]
+
+    def value(self, *parts: Any) -> Any:
+        if not any(sp.issparse(part) or isinstance(part, Matrix) for part in parts):
+            return super().value(*parts)
+        blocks = [as_operator(np.atleast_1d(p) if np.isscalar(p) else p) for p in map(with_numbers, parts)]
+        if not all(isinstance(block, Matrix) for block in blocks):
+            raise ModelError("a LinearOperator cannot be stacked", "stack its products: hstack([A@x, B@x])")
+        if any(block.rank for block in blocks):
+            return join(blocks, self.matrix_axis)
+        stack = sp.hstack if self.matrix_axis else sp.vstack
+        return stack([sp.csr_array(block.entries) for block in blocks], format="csr")
+
+
+class VStack(Stack):
+    name, spelled = "vstack(a, b)", "vstack"
+    join = staticmethod(np.vstack)
+    matrix_axis = 0
+
+
+class HStack(Stack):
+    name, spelled = "hstack(a, b)", "hstack"
+    join = staticmethod(np.hstack)
+    matrix_axis = 1
+
+
+def _parts(arguments: tuple[Any, ...]) -> list[Expression]:
+    is_listed = len(arguments) == 1 and isinstance(arguments[0], list | tuple)
+    parts = [as_expression(part) for part in (arguments[0] if is_listed else arguments)]
+    if not parts:
+        raise ModelError("there is nothing to stack", "list the parts, as in hstack([a, b])")
+    return parts
+
+
+@builder("vstack")
+def vstack(*parts: Any) -> Expression:
+    """The parts one over another. A vector is a row."""
+    return VStack.call(*_parts(parts))
+
+
+@builder("hstack")
+def hstack(*parts: Any) -> Expression:
+    """Vectors end to end, or matrices side by side. Beside a matrix, a vector is a column."""
+    given = _parts(parts)
+    as_columns = any(part.ndim == 2 for part in given)
+    return HStack.call(*(part[:, None] if as_columns and part.ndim == 1 else part for part in given))
+
+
+class Diag(Rearranging):
+    """The diagonal of a matrix, or the matrix with a vector as its diagonal; `k` places higher."""
+
+    name = "diag"
+    raw = True
+    structural = ("k",)
+    k: int = 0
+
+    is_data = False
+
+    @classmethod
+    def shape(cls, x: Expression, k: Literal | None = None) -> Shape:
+        offset = 0 if k is None else k.value
+        if x.ndim not in (1, 2) or not isinstance(offset, int):
+            raise ShapeError(f"diag takes a vector or a matrix, and one k; {x.words()} has shape {x.shape}")
+        return (x.size + abs(offset),) * 2 if x.ndim == 1 else np.diagonal(hollow(x.shape), offset).shape
+
+    @classmethod
+    def bound(cls, call: Call, values: Values) -> Function:
+        function: Any = super().bound(call, values)
+        function.is_data = call.is_constant
+        return function
+
+    def value(self, x: Any) -> Array:
+        if sp.issparse(x):
+            return x.diagonal(self.k)
+        x = numeric(x)
+        if x.ndim == 1 and self.is_data:
+            return sp.diags_array(x, offsets=self.k, format="csr")
+        return np.diag(x, self.k)
+
+    def operator(self, slot: int, call: Call, values: Values) -> Operator:
+        operand = call.operands[0]
+        vector, matrix = (operand, call) if operand.ndim == 1 else (call, operand)
+        width = matrix.shape[1]
+        places = np.arange(vector.size) * (width + 1) + (self.k if self.k >= 0 else -self.k * width)
+        return Scatter(call.size, places) if operand.ndim == 1 else Selection(operand.size, places)
+
+
+class Trace(Rearranging):
+    """The sum of a square matrix's diagonal."""
+
+    name = "trace"
+    raw = True
+
+    @classmethod
+    def shape(cls, x: Expression) -> Shape:
+        if x.ndim != 2 or x.shape[0] != x.shape[1]:
+            raise ShapeError(f"trace takes a square matrix, and {x.words()} has shape {x.shape}")
+        return ()
+
+    def value(self, x: Any) -> Array:
+        return numeric(Diag().value(x)).sum()
+
+
+@spelling(Trace)
+def _without_the_product(call: Call) -> Expression:
+    factor, core = unscaled(call.operands[0])
+    if (pair := operands_of(core, MatMul)) and (factor is None or not factor.ndim):
+        # The transpose goes on the data, so that the variable keeps its layout.
+        first, second = pair[::-1] if pair[1].is_constant else pair
+        return scaled(factor, Sum.call(first.T * second))
+    return Sum.call(Diag.call(call.operands[0]))
+
+
+@builder("outer")
+def outer(a: Any, b: Any) -> Expression:
+    """The matrix of all products aᵢbⱼ."""
+    return reshape(a, -1, 1) * reshape(b, 1, -1)
