@@ -28,6 +28,7 @@ class Traits:
     # Of elementwise atoms:
     domain: Any = (-math.inf, math.inf)
     slope_range: Any = (-math.inf, math.inf)  # its closure is the conjugate's domain
+    strictly_convex: Any = False  # or strictly concave: the slope never reaches an end of its range
     degree: ClassVar[float | None] = None  # p, if f(a*t) = a^p * f(t) for all a > 0
 
 
@@ -42,6 +43,10 @@ class Atom(Traits, Function):
 
     def direction(self, slot: int, *signs: Sign) -> Sign:
         return signs[slot] if self.even else self.monotone
+
+    def opposite(self) -> Atom | None:
+        """-f as an atom, for a term whose weight is negative."""
+        return None
 
     def offers(self, method: str) -> bool:
         """Whether this atom defines an optional method of its kind."""
@@ -120,6 +125,7 @@ class Opposite(Elementwise):
             -self.atom.monotone,
         )
         self.domain, self.slope_range = self.atom.domain, self.atom.slope_range
+        self.strictly_convex = self.atom.strictly_convex
 
     def offers(self, method: str) -> bool:
         about_convex_side = method in ("prox", "conjugate", "inverse_slope")
@@ -175,9 +181,35 @@ class Coupled(Atom):
 
     smooth = True
 
+    @property
+    def is_matrix_free(self) -> bool:
+        return False
+
     def gradient(self, t: Array) -> Array:
         raise NotImplementedError
 
+    def conjugate(self, s: Array) -> Array:
+        raise NotImplementedError
+
+    def far_slope(self, direction: Array) -> tuple[float, bool]:
+        """The slope far along a direction, and whether it is only approached. Infinite if unknown."""
+        return (math.inf if direction.any() else 0.0), False
+
     def hessian(self, t: Array) -> tuple[float, Operator]:
         """The Hessian as a factor and an operator, so that scaling copies no matrix."""
+        raise NotImplementedError
+
+
+class Proximal(Atom):
+    """A convex function of a whole array, with an exact prox. Arrays here have the operand's shape.
+
+    A norm or seminorm also defines `dual_size`, and then a duality gap can prove optimality.
+    """
+
+    def prox(self, t: Array, step: float) -> Array:
+        """The z that minimises f(z) + ‖z - t‖² / (2 step)."""
+        raise NotImplementedError
+
+    def dual_size(self, s: Array) -> float:
+        """The least r with s @ t <= r * f(t) for all t."""
         raise NotImplementedError

@@ -86,9 +86,11 @@ class Euclidean(Norm):
         return np.where((sizes > 0)[groups.owner], t, near) / divisor[groups.owner]
 
     @staticmethod
-    def hessian(t: Array) -> Array:
-        size = math.sqrt(t @ t)
-        return (np.eye(len(t)) - np.outer(t / size, t / size)) / size
+    def bend(t: Array, directions: Array, groups: Groups) -> Array:
+        sizes = Euclidean.sizes(t, groups)
+        inverse = np.divide(1, sizes, out=np.zeros_like(sizes), where=sizes > 0)[groups.owner, None]
+        unit = t[:, None] * inverse
+        return inverse * (directions - unit * groups.sums(unit * directions)[groups.owner])
 
 
 class L2(Euclidean, Reduction):

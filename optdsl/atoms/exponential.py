@@ -21,7 +21,7 @@ class Exp(Elementwise):
     """eˣ"""
 
     name = "exp"
-    smooth = nonnegative = takes_complex = True
+    smooth = nonnegative = strictly_convex = takes_complex = True
     monotone = Sign.NONNEGATIVE
     slope_range = (0.0, math.inf)
 
@@ -38,7 +38,7 @@ class Log(Elementwise):
     """The natural logarithm."""
 
     name = "log"
-    smooth = True
+    smooth = strictly_convex = True
     curvature, monotone = Curvature.CONCAVE, Sign.NONNEGATIVE
     domain, slope_range = (0.0, math.inf), (-math.inf, 0.0)
 
@@ -63,7 +63,7 @@ class Log1p(Elementwise):
     """log(1 + x), accurate for small x."""
 
     name = "log1p"
-    smooth = keeps_zeros = True
+    smooth = strictly_convex = keeps_zeros = True
     curvature, monotone = Curvature.CONCAVE, Sign.NONNEGATIVE
     domain, slope_range = (-1.0, math.inf), (-math.inf, 0.0)
 

@@ -65,7 +65,7 @@ class Groups:
     def reduce(self, ufunc: np.ufunc, values: Array) -> Array:
         """An empty group gives 0."""
         filled = self.sizes > 0
-        result = np.zeros(len(self))
+        result = np.zeros((len(self), *values.shape[1:]))
         result[filled] = ufunc.reduceat(values, self.starts[:-1][filled])
         return result
 
@@ -86,6 +86,11 @@ class Norm(Atom):
     def gives_complex(cls, args: Any) -> bool:
         return False
 
+    @classmethod
+    def kind(cls) -> type[Norm]:
+        """The class that defines the norm itself, whichever way its groups are given."""
+        return next(base for base in cls.__mro__ if "sizes" in vars(base))
+
     def grouping(self, shape: Shape) -> tuple[Groups, Array]:
         """The groups of an operand of `shape`, and their weights."""
         raise NotImplementedError
@@ -104,9 +109,12 @@ class Norm(Atom):
         raise NotImplementedError
 
     @staticmethod
-    def hessian(t: Array) -> Array:
-        """For one group that is not zero; None where the norm is not smooth there."""
-        return None
+    def bend(t: Array, directions: Array, groups: Groups) -> Array:
+        """The Hessian at t times each column of `directions`, and zero in groups that are zero.
+
+        A norm with kinks away from zero leaves this out, and Newton steps then leave its groups still.
+        """
+        raise NotImplementedError
 
     # Kernels over rows first to last of a table laid out as in `entries`:
     #   group_size(table, first, last, x) -> ‖GROUP_SCALE * x‖

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from optdsl.arrays import Array, Shape
+from optdsl.arrays import Array, Shape, is_scalar
 from optdsl.atoms.base import reduced_axes, reduced_shape
 from optdsl.errors import ShapeError
 from optdsl.expressions import Call, Expression, Literal, Values
@@ -31,6 +31,11 @@ class Sum(Rearranging):
 
     def value(self, x: Any) -> Array:
         return sparse_or_numeric(x).sum(axis=self.axis)
+
+    def weights_on(self, slot: int, call: Call, values: Values, weights: Array) -> Array:
+        if call.size == 1:
+            return np.sum(weights)
+        return weights if is_scalar(weights) else super().weights_on(slot, call, values, weights)
 
     def operator(self, slot: int, call: Call, values: Values) -> Operator:
         shape = call.operands[0].shape

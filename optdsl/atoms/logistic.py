@@ -21,7 +21,7 @@ class Logistic(Elementwise):
     """log(1 + eˣ)"""
 
     name = "logistic"
-    smooth = nonnegative = True
+    smooth = nonnegative = strictly_convex = True
     monotone = Sign.NONNEGATIVE
     slope_range = (0.0, 1.0)
 

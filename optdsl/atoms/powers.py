@@ -83,7 +83,7 @@ class Sqrt(Elementwise):
 
     name = "sqrt"
     curvature, monotone = Curvature.CONCAVE, Sign.NONNEGATIVE
-    smooth = nonnegative = keeps_zeros = True
+    smooth = nonnegative = strictly_convex = keeps_zeros = True
     domain, slope_range = (0.0, math.inf), (-math.inf, 0.0)
 
     def value(self, t: Array) -> Array:
@@ -113,6 +113,8 @@ class Power(Elementwise):
         self.nonnegative = not whole or bool(np.all(p % 2 == 0))
         self.domain = (-math.inf if whole else 0.0, math.inf)
         self.monotone = Sign.UNKNOWN if whole else Sign.of(p)
+        if not whole and np.all(p < 1):
+            self.slope_range, self.strictly_convex = (-math.inf, 0.0), True
         if self._even or (not whole and np.all((p >= 1) | (p <= 0))):
             self.curvature = Curvature.CONVEX
         else:

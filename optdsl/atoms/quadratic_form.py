@@ -51,6 +51,13 @@ class QuadForm(Coupled):
             return Curvature.CONVEX
         return Curvature.CONCAVE if is_semidefinite(self.symmetric, -1) else Curvature.UNKNOWN
 
+    @property
+    def is_matrix_free(self) -> bool:
+        return not as_operator(self.Q).explicit
+
+    def opposite(self) -> QuadForm:
+        return QuadForm(as_operator(self.Q).scaled(-1.0))
+
     def sign(self, *signs: Sign) -> Sign:
         return Sign(self.curvature.value)
 
@@ -60,6 +67,10 @@ class QuadForm(Coupled):
 
     def gradient(self, t: Array) -> Array:
         return 2 * self.symmetric.apply(t)
+
+    def far_slope(self, direction: Array) -> tuple[float, bool]:
+        sizes = np.sqrt(self.symmetric.column_squares(direction**2))
+        return 0.0 if np.all(np.abs(self.symmetric.apply(direction)) <= 1e-12 * sizes) else np.inf, False
 
     def hessian(self, t: Array) -> tuple[float, Operator]:
         return 2.0, self.symmetric

@@ -103,4 +103,6 @@ def unbound(method: Callable[..., Any], fields: tuple[str, ...]) -> Source:
     assert isinstance(function, ast.FunctionDef)
     function.args.args = [*function.args.args[1:], *map(ast.arg, fields)]
     text = re.sub(r"\bself\.(\w+)", r"\1", ast.unparse(function))
-    return Source(text + "\n", {**method.__globals__, **inspect.getclosurevars(method).nonlocals})
+    return Source(
+        text + "\n", {**method.__globals__, **inspect.getclosurevars(method).nonlocals}, identity=method
+    )

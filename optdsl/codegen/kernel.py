@@ -21,6 +21,7 @@ class Source:
     text: str
     names: Mapping[str, Any] = field(compare=False, default_factory=dict)
     fastmath: bool = False
+    identity: Any = None  # whatever else tells it from a function of the same text
 
 
 class Kernel:

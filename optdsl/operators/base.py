@@ -49,6 +49,21 @@ class Operator(ABC):
         """Equal keys mean the same map."""
         return id(self)
 
+    def rows(self, index: Array | slice) -> Operator:
+        """The map to some rows. A slice of stored data is a view."""
+        from optdsl.operators.combinations import compose
+        from optdsl.operators.selection import Selection
+
+        return compose(Selection(self.shape[0], np.arange(self.shape[0])[index]), self)
+
+    @property
+    def is_dense(self) -> bool:
+        return self.cost > 0.25 * self.shape[0] * self.shape[1]
+
+    def write_columns(self, index: Array, out: Array) -> None:
+        """The columns at the ascending positions `index`, into a dense array that is stored by columns."""
+        out[:] = self.columns(index).to_dense()
+
     def matrix(self) -> Matrix:
         return self.columns(np.arange(self.shape[1]))
 

@@ -69,6 +69,15 @@ class Product(Combination):
             return inner.column_squares(outer.column_squares(weights))
         return super().column_squares(weights)
 
+    def rows(self, index: Array | slice) -> Operator:
+        if isinstance(self.outer, Selection) and self.outer.index is None:
+            inner = self.inner.rows(index)
+            return compose(Selection(inner.shape[0], None, take(self.outer.scale, index)), inner)
+        if isinstance(self.outer, Selection):
+            picked = self.inner.rows(self.outer.positions[index])
+            return compose(Selection(picked.shape[0], None, take(self.outer.scale, index)), picked)
+        return compose(self.outer.rows(index), self.inner)
+
     def then(self, outer: Operator) -> Operator | None:
         merged = self.outer.then(outer)
         return merged and compose(merged, self.inner)
@@ -118,6 +127,15 @@ class SideBySide(Combination):
             return joined
         return joined.columns(np.argsort(np.argsort(owner, kind="stable")))
 
+    def write_columns(self, index: Array, out: Array) -> None:
+        cuts = np.searchsorted(index, self.edges)
+        for part, edge, a, b in zip(self.parts, self.edges, cuts, cuts[1:], strict=False):
+            if a < b:
+                part.write_columns(index[a:b] - edge, out[:, a:b])
+
+    def rows(self, index: Array | slice) -> Operator:
+        return SideBySide([part.rows(index) for part in self.parts])
+
     def column_squares(self, weights: Array = 1.0) -> Array:
         return np.concatenate([part.column_squares(weights) for part in self.parts])
 
@@ -130,20 +148,31 @@ class Stacked(Combination):
 
     def __init__(self, parts: Sequence[Operator]) -> None:
         edges = np.cumsum([0, *(part.shape[0] for part in parts)])
-        self.rows = [slice(a, b) for a, b in zip(edges, edges[1:], strict=False)]
+        self.places = [slice(a, b) for a, b in zip(edges, edges[1:], strict=False)]
         super().__init__(parts, (int(edges[-1]), parts[0].shape[1]))
 
     def apply(self, x: Array) -> Array:
         return np.concatenate([part.apply(x) for part in self.parts])
 
     def adjoint(self, y: Array) -> Array:
-        return sum(part.adjoint(y[rows]) for part, rows in zip(self.parts, self.rows, strict=True))
+        return sum(part.adjoint(y[rows]) for part, rows in zip(self.parts, self.places, strict=True))
 
     def columns(self, index: Array) -> Matrix:
         return join([part.columns(index) for part in self.parts], axis=0)
 
+    def rows(self, index: Array | slice) -> Operator:
+        if not isinstance(index, slice) or index.step is not None:
+            return super().rows(index)
+        start, stop, _ = index.indices(self.shape[0])
+        kept = [
+            part.rows(slice(max(start - place.start, 0), stop - place.start))
+            for part, place in zip(self.parts, self.places, strict=True)
+            if start < place.stop and place.start < stop
+        ]
+        return stacked(kept) if kept else zero(0, self.shape[1])
+
     def column_squares(self, weights: Array = 1.0) -> Array:
-        pairs = zip(self.parts, self.rows, strict=True)
+        pairs = zip(self.parts, self.places, strict=True)
         return sum(part.column_squares(take(weights, rows)) for part, rows in pairs)
 
     def __str__(self) -> str:

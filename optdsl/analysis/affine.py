@@ -1,0 +1,173 @@
+"""Turns affine expressions into typed operators on the flat vector of all unknowns."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import numpy as np
+
+from optdsl import operators
+from optdsl.arrays import Array, equals, flat, is_scalar, spread, times
+from optdsl.errors import UnsupportedError, located
+from optdsl.expressions import Call, Expression, Values, Variable, walk
+from optdsl.operators import Operator, Selection
+
+
+class Layout:
+    """Where each variable's unknowns lie in x. A symmetric matrix keeps only its upper triangle."""
+
+    def __init__(self, variables: Iterable[Variable]) -> None:
+        self.slices: dict[Variable, slice] = {}
+        self.readers: dict[Variable, Selection] = {}  # from a variable's unknowns to its flat entries
+        self.size = 0
+        for variable in variables:
+            if variable.is_complex:
+                raise UnsupportedError(
+                    f"no solver takes the complex variable {variable.name}", span=variable.span
+                )
+            reader = _mirror(variable) if variable.symmetric else Selection(variable.size)
+            self.readers[variable] = reader
+            self.slices[variable] = slice(self.size, self.size + reader.shape[1])
+            self.size += reader.shape[1]
+
+    def unpack(self, x: Array) -> dict[str, Array]:
+        return {
+            variable.name: reader.apply(x[self.slices[variable]] + 0.0).reshape(variable.shape)[()]
+            for variable, reader in self.readers.items()
+        }
+
+    def pack(self, values: Mapping[Variable, Array]) -> Array:
+        """x for the given variables, and zero for the rest."""
+        x = np.zeros(self.size)
+        for variable, value in values.items():
+            reader = self.readers[variable]
+            entries = spread(flat(value, variable.shape), variable.size)
+            x[self.slices[variable]] = reader.adjoint(entries) / reader.column_squares()
+        return x
+
+    def names(self, entries: Array) -> list[str]:
+        """The variables with an entry in the mask `entries`."""
+        return [variable.name for variable, place in self.slices.items() if entries[place].any()]
+
+
+def _mirror(variable: Variable) -> Selection:
+    order = variable.shape[-1]
+    rows, columns = np.triu_indices(order)
+    index = np.empty((order, order), dtype=np.intp)
+    index[rows, columns] = index[columns, rows] = np.arange(len(rows))
+    copies = variable.size // max(index.size, 1)
+    return Selection(
+        copies * len(rows), (len(rows) * np.arange(copies)[:, None] + index.reshape(-1)).reshape(-1)
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Affine:
+    """scale * Σ blocks[v] @ v + offset, flat. The scale stays outside, so that data is never copied for it."""
+
+    blocks: Mapping[Variable, Operator]
+    size: int
+    scale: Array = 1.0
+    offset: Array = 0.0
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for two maps that differ only in scale and offset."""
+        return frozenset((id(variable), block.key) for variable, block in self.blocks.items())
+
+    def after(self, outer: Operator) -> Affine:
+        offset = self.offset if equals(self.offset, 0) else outer.apply(spread(self.offset, self.size))
+        if isinstance(outer, Selection) and outer.index is None:
+            return Affine(self.blocks, self.size, times(outer.scale, self.scale), offset)
+        inner = self if is_scalar(self.scale) else self.rescaled(1.0)
+        blocks = {variable: operators.compose(outer, block) for variable, block in inner.blocks.items()}
+        return Affine(blocks, outer.shape[0], inner.scale, offset)
+
+    def rescaled(self, scale: Array) -> Affine:
+        """The same map with `scale` outside."""
+        if scale is self.scale or (is_scalar(scale) and equals(self.scale, scale)):
+            return self
+        ratio = Selection(self.size, None, self.scale / scale)
+        blocks = {variable: operators.compose(ratio, block) for variable, block in self.blocks.items()}
+        return Affine(blocks, self.size, scale, self.offset)
+
+    def plus(self, other: Affine) -> Affine:
+        shared = self.scale is other.scale or (is_scalar(self.scale) and abs(self.scale) == 1)
+        scale = self.scale if shared else 1.0
+        blocks = dict(self.rescaled(scale).blocks)
+        for variable, block in other.rescaled(scale).blocks.items():
+            blocks[variable] = operators.add(blocks[variable], block) if variable in blocks else block
+        return Affine(blocks, self.size, scale, self.offset + other.offset)
+
+    def core(self, layout: Layout) -> Operator:
+        """The map from x, without the scale."""
+        parts: list[Operator] = []
+        reached = 0
+        for variable in sorted(self.blocks, key=lambda variable: layout.slices[variable].start):
+            place = layout.slices[variable]
+            if place.start > reached:
+                parts.append(operators.zero(self.size, place.start - reached))
+            parts.append(self.blocks[variable])
+            reached = place.stop
+        if layout.size > reached:
+            parts.append(operators.zero(self.size, layout.size - reached))
+        return operators.side_by_side(parts)
+
+    def operator(self, layout: Layout) -> Operator:
+        return operators.compose(Selection(self.size, None, self.scale), self.core(layout))
+
+    def as_selection(self, layout: Layout) -> tuple[Array, Array] | None:
+        """(index, scale), if each row is scale * x[index] + offset."""
+        (variable, block), *others = self.blocks.items()
+        if others or not isinstance(block, Selection):
+            return None
+        return block.positions + layout.slices[variable].start, times(self.scale, block.scale)
+
+
+class AffineReader:
+    """Reads each affine node once, so that equal parts of a model share their operators."""
+
+    def __init__(self, layout: Layout, values: Values) -> None:
+        self.layout, self.values = layout, values
+        self._known: dict[int, tuple[Expression, Affine]] = {}
+
+    def __call__(self, root: Expression) -> Affine:
+        known = self._known
+        for node in walk([root], lambda node: not node.is_constant and id(node) not in known):
+            if not node.is_constant and id(node) not in known:
+                with located(node.span):
+                    known[id(node)] = (node, self._read(node))
+        return known[id(root)][1]
+
+    def _read(self, node: Expression) -> Affine:
+        if node.is_complex:
+            raise UnsupportedError(f"no solver takes the complex expression {node.words()}")
+        if isinstance(node, Variable):
+            return Affine({node: self.layout.readers[node]}, node.size)
+        assert isinstance(node, Call)
+        function = self.values.function(node)
+        parts = [
+            self._known[id(operand)][1].after(function.operator(slot, node, self.values))
+            for slot, operand in enumerate(node.operands)
+            if not operand.is_constant
+        ]
+        total = reduce(Affine.plus, parts)
+        constant = added_constant(node, self.values)
+        return total if equals(constant, 0) else replace(total, offset=total.offset + constant)
+
+
+def added_constant(node: Call, values: Values) -> Array:
+    """What a linear call's constant operands add to its flat result; a factor adds nothing."""
+    function = values.function(node)
+    if not function.adds_operands or not any(operand.is_constant for operand in node.operands):
+        return 0.0
+    # A sum broadcasts, so there a scalar zero can stand for the other side and keep the result small.
+    operands = [
+        values.numeric(operand)
+        if operand.is_constant
+        else np.zeros(() if function.arity == 2 else operand.shape)
+        for operand in node.operands
+    ]
+    return flat(function.value(*operands), node.shape)

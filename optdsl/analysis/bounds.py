@@ -1,0 +1,86 @@
+"""Reads conditions that only bound entries of x."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from optdsl.analysis.normal_form import Condition, NormalForm
+from optdsl.arrays import Array, spread
+from optdsl.atoms.extremes import Max
+from optdsl.atoms.powers import Abs
+from optdsl.expressions import Call
+from optdsl.expressions.arithmetic import Add
+from optdsl.expressions.spelling import operand_of, operands_of, unscaled
+
+
+class Bound(NamedTuple):
+    """lower <= x[index] <= upper. The condition changes by `rate` for each unit of x."""
+
+    condition: Condition
+    index: Array
+    lower: Array
+    upper: Array
+    rate: Array
+    holds: bool  # false if some row without an unknown is violated
+
+
+def read_bound(form: NormalForm, condition: Condition) -> Bound | None:
+    """For ±x[index] against constants, also under abs, max, min or linf."""
+    expression, relation = condition.expression, condition.relation
+    if relation == "<<":
+        return None
+    if not expression.is_affine:
+        return _under_a_maximum(form, condition) if relation == "<=" else None
+    affine = form.affine(expression)
+    if (selection := affine.as_selection(form.layout)) is None:
+        return None
+    return _solved(condition, *selection, affine.offset, 0.0 if relation == "==" else -np.inf, 0.0)
+
+
+def _under_a_maximum(form: NormalForm, condition: Condition) -> Bound | None:
+    parts = sorted(operands_of(condition.expression, Add), key=lambda part: part.is_constant)
+    if not parts or not parts[1].is_constant:
+        return None
+    factor, inner = unscaled(parts[0])
+    factor = 1.0 if factor is None else form.values.numeric(factor)
+    if np.any(factor <= 0):
+        return None
+    limit = -form.values.numeric(parts[1]) / factor
+    if (entries := operand_of(inner, Max)) is not None and isinstance(inner, Call) and not inner.ndim:
+        inner, limit = entries, np.min(limit)
+    moduli = operand_of(inner, Abs)
+    inner = inner if moduli is None else moduli
+    if not inner.is_affine or np.broadcast_shapes(inner.shape, np.shape(limit)) != inner.shape:
+        return None
+    affine, limit = form.affine(inner), np.broadcast_to(limit, inner.shape).reshape(-1)
+    if (selection := affine.as_selection(form.layout)) is None:
+        return None
+    bound = _solved(condition, *selection, affine.offset, -np.inf if moduli is None else -limit, limit)
+    return bound._replace(rate=bound.rate * np.broadcast_to(factor, inner.shape).reshape(-1))
+
+
+def _solved(
+    condition: Condition, index: Array, scale: Array, offset: Array, low: Array, high: Array
+) -> Bound:
+    """low <= scale * x[index] + offset <= high, solved for x."""
+    scale = spread(scale, len(index))
+    low, high = (np.where(np.isinf(end), end, end - offset) for end in (low, high))
+    moves = scale != 0
+    ends = [np.divide(end, scale, out=np.full(len(index), absent), where=moves) + 0.0 for end, absent in
+            ((low, -np.inf), (high, np.inf))]  # fmt: skip
+    lower, upper = np.where(scale < 0, ends[1], ends[0]), np.where(scale < 0, ends[0], ends[1])
+    holds = np.all(moves | (low <= 0) & (high >= 0)) and np.all((lower < np.inf) & (upper > -np.inf))
+    return Bound(condition, index, lower, upper, scale, bool(holds))
+
+
+def holds_between_constants(form: NormalForm, condition: Condition) -> bool:
+    """Up to rounding, so that sum(w) == 1 can be asked of data."""
+    left, right = (form.values.numeric(side) for side in (condition.origin.left, condition.origin.right))
+    if condition.origin.relation in (">=", ">>"):
+        left, right = right, left
+    if condition.relation == "<<":
+        return bool(np.linalg.eigvalsh(left - right)[-1] <= 1e-12 * np.max(np.abs(left) + np.abs(right)))
+    close = np.isclose(left, right, rtol=1e-12, atol=0)
+    return bool(np.all(close if condition.relation == "==" else close | (left <= right)))

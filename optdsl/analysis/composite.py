@@ -1,0 +1,117 @@
+"""Sorts a normal form into a smooth part, a part with a prox, and what is neither."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from optdsl.analysis.bounds import Bound, holds_between_constants, read_bound
+from optdsl.analysis.budgets import BudgetCollector, Budgets
+from optdsl.analysis.folding import Folder
+from optdsl.analysis.normal_form import Condition, Formula, LinearTerm, NormalForm, Term
+from optdsl.analysis.smooth import Smooth
+from optdsl.arrays import spread, take
+from optdsl.atoms import Coupled, Elementwise
+from optdsl.errors import DataError, located
+from optdsl.expressions import Constraint
+
+
+class Role(NamedTuple):
+    """What one part of the user's model turned out to be, for `explain` and for refusals."""
+
+    part: Term | LinearTerm | Formula | Condition
+    description: str
+
+
+class Composite:
+    """minimize smooth(x) + penalty(x) + constant within budgets, plus the `loose` parts that fit neither.
+
+    `conflict` lists constraints that plainly cannot hold together.
+    """
+
+    def __init__(self, form: NormalForm) -> None:
+        self.form, self.layout, self.constant = form, form.layout, form.objective.constant
+        self.roles: list[Role] = []
+        self.loose: list[Term | Formula | Condition] = []
+        self.bounds: list[Bound] = []
+        self.conflict: list[Constraint] = []
+        folder = Folder(form.layout)
+        self.smooth = Smooth(
+            form.layout, [term for term in form.objective.terms if self._place(term, folder)]
+        )
+        for part in form.objective.linear:
+            folder.linear = folder.linear + self.smooth.absorb(part)
+            self.roles.append(Role(part, "linear"))
+            if not np.isfinite(np.sum(folder.linear)):
+                raise DataError(f"{part.origin.words()} holds an infinite value", span=part.origin.span)
+        for formula in form.objective.formulas:
+            self._leave(formula, f"{'a convex' if formula.is_convex else 'a'} formula of nonlinear parts")
+        self.budgets = self._place_conditions(folder)
+        self.penalty = folder.finish()
+        self._find_conflict()
+
+    def _place(self, term: Term, folder: Folder) -> bool:
+        """Fold a term or leave it loose; true if it belongs to the smooth part instead."""
+        atom, shape = term.atom, "convex" if term.is_convex else "not convex"
+        with located(term.origin.span):
+            folded = folder.fold(term)
+        if folded:
+            kind = "smooth" if atom.smooth else "nonsmooth"
+            by = "entry" if term.groups is None else f"group ({len(term.groups):,} groups)"
+            self.roles.append(Role(term, f"{shape}, {kind}, separable by {by}, with a prox"))
+            return False
+        operator = term.argument.core(self.layout)
+        if atom.smooth and isinstance(atom, Elementwise | Coupled):
+            kind = "quadratic" if atom.quadratic else "smooth"
+            rows = f"partially separable: a sum over {term.argument.size:,} rows"
+            over = rows if isinstance(atom, Elementwise) else "coupled"
+            self.roles.append(Role(term, f"{shape}, {kind}, {over}; map: {operator}"))
+            return True
+        self._leave(term, f"{shape}, nonsmooth, and not separable with the rest; map: {operator}")
+        return False
+
+    def _leave(self, part: Term | Formula | Condition, description: str) -> None:
+        self.loose.append(part)
+        self.roles.append(Role(part, description))
+
+    def _place_conditions(self, folder: Folder) -> Budgets | None:
+        others = []
+        for condition in self.form.conditions:
+            with located(condition.origin.span):
+                if condition.expression.is_constant:
+                    holds, description = holds_between_constants(self.form, condition), "between constants"
+                elif bound := read_bound(self.form, condition):
+                    folder.bound(bound.index, bound.lower, bound.upper)
+                    self.bounds.append(bound)
+                    holds, description = bound.holds, "bounds, folded into the prox"
+                else:
+                    others.append(condition)
+                    continue
+            self.roles.append(Role(condition, description))
+            self.conflict = self.conflict or [condition.origin] * (not holds)
+        if not others:
+            return None
+        collector = BudgetCollector(self.form, folder)
+        for condition in others:
+            if collector.take(condition):
+                self.roles.append(Role(condition, "a budget, met inside the prox by one multiplier"))
+            else:
+                kind = "linear" if condition.expression.is_affine else "nonlinear"
+                self._leave(condition, f"a {kind} constraint that does not fold into the prox")
+        return collector.finish()
+
+    def _find_conflict(self) -> None:
+        lower, upper = self.penalty.lower, self.penalty.upper
+        if not self.conflict and np.any(crossed := lower > upper):
+            entry = int(np.argmax(spread(crossed, self.layout.size)))
+            self.conflict = [
+                bound.condition.origin
+                for bound in self.bounds
+                if np.any(
+                    (bound.index == entry)
+                    & ((bound.lower > take(upper, entry)) | (bound.upper < take(lower, entry)))
+                )
+            ]
+        if not self.conflict and self.budgets and (condition := self.budgets.out_of_reach(lower, upper)):
+            self.conflict = [condition.origin, *(bound.condition.origin for bound in self.bounds)]

@@ -1,0 +1,69 @@
+"""The smooth part's Hessian on some entries of x, and solves with such matrices."""
+
+from __future__ import annotations
+
+import numpy as np
+import scipy.sparse as sp
+
+from optdsl import operators
+from optdsl.analysis.smooth import Curvatures
+from optdsl.arrays import Array, take
+from optdsl.operators import Matrix, Operator
+from optdsl.operators.storage import row_chunks
+
+
+def hessian(
+    design: Operator, index: Array | None, curvatures: Curvatures, keep_sparse: bool = False
+) -> Array:
+    """SᵀHS, for the columns S of `design` at `index` (None for all). A tall S is read a few rows at a time."""
+    width = design.shape[1] if index is None else len(index)
+
+    def columns(operator: Operator) -> Matrix:
+        return operator.matrix() if index is None else operator.columns(index)
+
+    if design.is_dense and design.explicit and not curvatures.coupled:
+        chunks = row_chunks(design.shape[0], width)
+        grams = (columns(design.rows(rows)).gram(take(curvatures.diagonal, rows)) for rows in chunks)
+        return sum(grams, np.zeros((width, width)))
+    block = columns(design)
+    total = None
+    if np.any(curvatures.diagonal):
+        sparse = keep_sparse and block.is_plain_sparse
+        total = (
+            block.T.times(block.scaled(curvatures.diagonal))
+            if sparse
+            else Matrix(block.gram(curvatures.diagonal))
+        )
+    for factor, operator, reader in curvatures.coupled:
+        read = operators.compose(reader, block).matrix()
+        part = read.T.times(operators.compose(operator, read).matrix()).scaled(factor)
+        total = part if total is None else total.plus(part)
+    total = total or operators.zero(width, width)
+    return sp.csc_array(total.entries) if keep_sparse and total.is_plain_sparse else total.to_dense()
+
+
+class Factorization:
+    """Cholesky's factor of a semidefinite matrix in units of its diagonal, shifted just enough to exist.
+
+    With a shift, a solve runs far along any direction of no curvature in which the right side points.
+    """
+
+    def __init__(self, matrix: Array) -> None:
+        from scipy.linalg import lapack
+
+        diagonal = matrix.diagonal()
+        self.units = 1 / np.sqrt(np.where(diagonal > 0, diagonal, 1))
+        for self.shift in (0.0, 1e-13, 1e-11, 1e-9, 1e-6, 1e-3, 1.0, len(matrix)):  # noqa: B020
+            scaled = matrix * self.units
+            scaled *= self.units[:, None]
+            scaled.flat[:: len(matrix) + 1] += self.shift
+            self.factor, failed = lapack.dpotrf(scaled.T, lower=True, overwrite_a=True, clean=False)
+            self.smallest_pivot = float(np.min(self.factor.diagonal(), initial=1)) ** 2
+            if not failed and self.smallest_pivot > 1e-14:
+                break
+
+    def solve(self, right: Array) -> Array:
+        from scipy.linalg import lapack
+
+        units = self.units if right.ndim == 1 else self.units[:, None]
+        return units * lapack.dpotrs(self.factor, units * right, lower=True)[0] if len(right) else right

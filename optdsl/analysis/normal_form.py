@@ -1,0 +1,193 @@
+"""The normal form: minimize Σ wᵢ·fᵢ(Aᵢx + bᵢ), under conditions of the same make."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from optdsl.analysis.affine import Affine, AffineReader, Layout, added_constant
+from optdsl.arrays import Array, Shape, flat, is_scalar, times
+from optdsl.atoms import Atom, Elementwise, Groups, Norm, Opposite
+from optdsl.errors import DataError, located
+from optdsl.expressions import Call, Constraint, Curvature, Expression, Model, Sign, Values
+from optdsl.expressions.arithmetic import Add, broadcasting
+from optdsl.expressions.convexity import Convexity
+from optdsl.expressions.spelling import Rewriter, operands_of
+
+Origin = Expression | Constraint  # what the user wrote: it has `words()` and a `span`
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """Σ weights * atom(argument): a weight an entry, a group, or one for all. No weight is negative."""
+
+    atom: Atom
+    argument: Affine
+    weights: Array
+    origin: Origin
+    groups: Groups | None = None
+    shape: Shape = ()  # of the atom's operand
+
+    @property
+    def is_convex(self) -> bool:
+        return Curvature.CONVEX in self.atom.curvature_given(Sign.UNKNOWN)
+
+
+class LinearTerm(NamedTuple):
+    """weights @ argument; the argument's offset is counted in the total's constant."""
+
+    weights: Array
+    argument: Affine
+    origin: Origin
+
+
+class Formula(NamedTuple):
+    """Σ weights * expression, for what is not an atom of one affine argument."""
+
+    expression: Expression
+    weights: Array
+    is_convex: bool
+    origin: Origin
+
+
+@dataclass(eq=False)
+class Total:
+    """A scalar function, taken apart."""
+
+    terms: list[Term] = field(default_factory=list)
+    linear: list[LinearTerm] = field(default_factory=list)
+    formulas: list[Formula] = field(default_factory=list)
+    constant: float = 0.0
+
+    @property
+    def is_convex(self) -> bool:
+        return all(term.is_convex for term in self.terms) and all(part.is_convex for part in self.formulas)
+
+
+class Condition(NamedTuple):
+    """expression <= 0, == 0 or << 0, entry by entry or as a matrix. Its multiplier is the user's dual."""
+
+    expression: Expression
+    relation: str
+    origin: Constraint
+
+
+class NormalForm:
+    """A model on one reading of its data. A maximisation is negated."""
+
+    def __init__(self, model: Model, values: Values, rewrite: Rewriter | None = None) -> None:
+        self.model, self.values = model, values
+        self.rewrite = rewrite or Rewriter()
+        self.layout = Layout(model.variables)
+        self.affine = AffineReader(self.layout, values)
+        self.convexity = Convexity(values)
+        self.sense = -1.0 if model.maximize else 1.0
+        self.objective = Total()
+        for summand in summands(model.objective):
+            self.expand(self.objective, self.rewrite(summand), self.sense, summand)
+        self.conditions = [self._condition(constraint) for constraint in model.constraints]
+
+    @cached_property
+    def is_convex(self) -> bool:
+        needed = {"==": Curvature.AFFINE, "<=": Curvature.CONVEX, "<<": Curvature.AFFINE}
+        return self.objective.is_convex and all(
+            condition.expression.is_affine
+            or needed[condition.relation] in self.convexity(condition.expression).curvature
+            for condition in self.conditions
+        )
+
+    def _condition(self, constraint: Constraint) -> Condition:
+        left, relation, right = constraint.left, constraint.relation, constraint.right
+        if relation in (">=", ">>"):
+            left, relation, right = right, relation.replace(">", "<"), left
+        return Condition(self.rewrite(left - right), relation, constraint)
+
+    def expand(self, total: Total, root: Expression, weights: Array, origin: Origin) -> Total:
+        """Add Σ weights * root to `total`, pushing the weights down through the linear functions."""
+        pending = [(root, weights)]
+        with located(origin.span), np.errstate(all="ignore"):
+            while pending:
+                node, weights = pending.pop()
+                if not np.any(weights):
+                    continue
+                if node.is_constant:
+                    total.constant += _weighted_sum(
+                        weights, flat(self.values.numeric(node), node.shape), node.size
+                    )
+                elif node.is_affine and not (isinstance(node, Call) and node.size == 1 and _is_plain(node)):
+                    argument = self.affine(node)
+                    total.linear.append(LinearTerm(weights, argument, origin))
+                    total.constant += _weighted_sum(weights, argument.offset, node.size)
+                elif isinstance(node, Call) and node.function.is_linear_in(node.operands):
+                    total.constant += _weighted_sum(weights, added_constant(node, self.values), node.size)
+                    pending.extend(reversed(self._pushed_down(node, weights)))
+                else:
+                    assert isinstance(node, Call)
+                    self._add_nonlinear(total, node, weights, origin)
+        return total
+
+    def _pushed_down(self, node: Call, weights: Array) -> list[tuple[Expression, Array]]:
+        function = self.values.function(node)
+        return [
+            (operand, function.weights_on(slot, node, self.values, weights))
+            for slot, operand in enumerate(node.operands)
+            if not operand.is_constant
+        ]
+
+    def _add_nonlinear(self, total: Total, node: Call, weights: Array, origin: Origin) -> None:
+        atom, signs = self.values.function(node), Sign.of(weights)
+        if isinstance(atom, Atom) and len(node.operands) == 1 and node.operands[0].is_affine:
+            (operand,) = node.operands
+            argument = self.affine(operand)
+            if isinstance(atom, Elementwise):
+                atom, argument = (
+                    atom.flattened(node.shape),
+                    argument.after(broadcasting(operand.shape, node.shape)),
+                )
+                for sign in (1, -1):
+                    if np.any(part := np.maximum(sign * weights, 0)):
+                        total.terms.append(Term(atom if sign > 0 else Opposite(atom), argument, part, origin))
+                return
+            if isinstance(atom, Norm):
+                groups, own = atom.grouping(operand.shape)
+                if Sign.NONNEGATIVE in Sign.of(product := times(weights, own)):
+                    total.terms.append(Term(atom, argument, product, origin, groups))
+                    return
+            elif Sign.NONNEGATIVE in signs:
+                total.terms.append(Term(atom, argument, weights, origin, shape=operand.shape))
+                return
+            elif (opposite := atom.opposite()) is not None and Sign.NONPOSITIVE in signs:
+                total.terms.append(Term(opposite, argument, -weights, origin, shape=operand.shape))
+                return
+        is_convex = Curvature.CONVEX in self.convexity(node).curvature.through(signs)
+        total.formulas.append(Formula(node, weights, is_convex, origin))
+
+
+def summands(expression: Expression) -> list[Expression]:
+    """The terms of an objective as its user wrote them, left to right."""
+    found, pending = [], [expression]
+    while pending:
+        node = pending.pop()
+        if parts := operands_of(node, Add):
+            pending.extend(parts[::-1])
+        else:
+            found.append(node)
+    return found
+
+
+def _is_plain(node: Call) -> bool:
+    """Whether weights pushed into a scalar call stay apart from the data's matrices."""
+    return all(operand.ndim < 2 or not operand.is_constant for operand in node.operands)
+
+
+def _weighted_sum(weights: Array, values: Array, size: int) -> float:
+    products = times(weights, values)
+    total = float(products * size if is_scalar(products) else np.sum(products))
+    if np.isnan(total):
+        raise DataError(
+            "infinities of both signs are added here", "use inf only in bounds and penalty weights"
+        )
+    return total

@@ -1,0 +1,190 @@
+"""The duality gap of a smooth + separable model.
+
+The losses' gradient is a dual point. It is shrunk until the penalty admits it (as in Massias, Gramfort and
+Salmon, "Celer", 2018). Where shrinking cannot help, as for an intercept, it is first moved by a Newton step.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from optdsl.analysis import Composite, Face, Point
+from optdsl.arrays import Array, equals, norm
+from optdsl.certificates.conjugates import Fit, PenaltyDual, loss_gap
+from optdsl.certificates.multipliers import multipliers
+from optdsl.certificates.rays import find_ray
+from optdsl.certificates.repair import NewtonStep, newton_step
+from optdsl.certificates.rounding import Rounding
+from optdsl.certificates.verdict import DUALITY_GAP, NONE, RESIDUALS, Verdict, relative, unbounded
+from optdsl.status import Status
+
+
+class GapCertifier:
+    """Checks one solve's iterates, which must respect the bounds. It spends more as they near the optimum."""
+
+    def __init__(self, composite: Composite, tol: float) -> None:
+        self.composite, self.tol = composite, tol
+        self.dual = PenaltyDual(composite.penalty)
+        self.random = np.random.default_rng(0)
+        self._checks = 0
+        self._previous = math.inf
+        # Unless every term attains its least value, a ray is looked for now and then.
+        attained = all(loss.atom.even or loss.atom.quadratic for loss in composite.smooth.losses)
+        tilted = any(np.any(loss.tilt) for loss in composite.smooth.losses)
+        self._may_run_away = tilted or not (attained and self.dual.can_shrink)
+        self._optimism = 1.0  # by how much the last repair exceeded its forecast
+
+    def glance(self, point: Point) -> Verdict:
+        """Only the objective, for a point that is not expected to be optimal."""
+        return Verdict(point.loss + self.composite.penalty.value(point.x) + self.composite.constant)
+
+    def check(self, point: Point, prices: Array = None, final: bool = False) -> Verdict:
+        """`prices` are the budgets' multipliers. `final` asks for every means, whatever it costs."""
+        composite, trial = self.composite, _Trial(self, point, prices)
+        objective = trial.objective + composite.constant
+        if not math.isfinite(trial.objective + trial.v.sum()):
+            return Verdict(objective if objective == objective else math.inf)
+        size = min(abs(trial.objective), abs(objective))
+        target = self.tol * size
+        self._checks += 1
+        is_settled = final or abs(self._previous - trial.objective) <= 1e-14 * abs(trial.objective)
+        is_settled |= trial.objective > self._previous and self._checks % 8 == 0
+        self._previous = trial.objective
+
+        gap, certificate, fit = trial.gap(trial.v)
+        if fit.excess.any() or is_settled:
+            forecast = gap + relative(float(np.abs(fit.excess) @ np.abs(point.x)) ** 2, size)
+            is_due = self._checks.bit_count() == 1 and self._may_run_away and fit.excess.any()
+            if is_settled or is_due or forecast * self._optimism <= target:
+                gap, certificate = trial.repaired(fit, target, is_settled)
+                if trial.ray is not None:
+                    return unbounded(objective, composite.layout.names(trial.ray != 0))
+                if forecast * self._optimism <= target:
+                    self._optimism = min(relative(gap, forecast), 4 * self._optimism)
+            else:
+                gap, certificate = max(forecast * self._optimism, 2 * target), NONE
+        proved = certificate != NONE and trial.residual <= self.tol
+        proved = proved and (gap <= target or (is_settled and gap <= trial.rounding.objective))
+        duals = partial(multipliers, composite, trial.dual.penalty, point.x, trial.v, trial.prices)
+        status = Status.OPTIMAL if proved else None
+        return Verdict(objective, relative(gap, size), trial.residual, status, certificate, duals=duals)
+
+
+class _Trial:
+    """One iterate under examination. v is the pull on x that the penalty must balance."""
+
+    def __init__(self, certifier: GapCertifier, point: Point, prices: Array) -> None:
+        self.composite, self.random, self.point = certifier.composite, certifier.random, point
+        self.objective = point.loss + self.composite.penalty.value(point.x)
+        self.v, self.dual, self.prices = -point.gradient, certifier.dual, prices
+        self.losses, self.residual = point.smooth.losses, 0.0
+        self.ray: Array = None
+        self._unspent, self._push = (0.0, 0.0), 0.0
+        if self.composite.budgets:
+            self._price_budgets()
+
+    def _price_budgets(self) -> None:
+        """Move the budgets into the objective. A linear one's price shrinks with the dual point."""
+        budgets, prices = self.composite.budgets, self.prices
+        assert budgets is not None
+        cost, sets = budgets.cost, budgets.sets
+        if not cost.is_smooth or cost.has_ridge:
+            self.dual = PenaltyDual(
+                self.composite.penalty.plus(replace(cost, linear=0.0), budgets.per_entry(prices))
+            )
+        is_linear = np.zeros(len(budgets), dtype=bool)
+        if not equals(cost.linear, 0):
+            rates = cost.linear[sets.members]
+            is_linear = sets.sums(np.abs(rates)) > 0
+            ends = [(self.v - end)[sets.members] / rates for end in (self.dual.high, self.dual.low)]
+            least = sets.reduce(np.maximum, np.where(rates != 0, np.minimum(*ends), -np.inf))
+            most = sets.reduce(np.minimum, np.where(rates != 0, np.maximum(*ends), np.inf))
+            least = np.where(budgets.is_equality, least, np.maximum(least, 0))
+            self.prices = prices = np.where(is_linear & (least <= most), np.clip(prices, least, most), prices)
+            self._push = budgets.per_entry(prices) * cost.linear
+            self.v = self.v - self._push
+        spent, size = budgets.spending(self.point.x)
+        over = np.where(budgets.is_equality, np.abs(spent - budgets.limits), spent - budgets.limits)
+        self.residual = float(np.max(np.where(over > 0, over / (size + np.abs(budgets.limits)), 0)))
+        unspent = np.abs(prices * (budgets.limits - spent))
+        self._unspent = unspent[~is_linear].sum(), unspent[is_linear].sum()
+
+    @cached_property
+    def rounding(self) -> Rounding:
+        return Rounding(self.point, self.dual.penalty, self.random, self._push)
+
+    def gap(self, v: Array, move: Array = None, at_most: float = 1.0) -> tuple[float, str, Fit]:
+        fit = self.dual.fit(self.point.x, v, at_most)
+        losses, exact = loss_gap(self.point, fit.scale, move)
+        gap = losses + fit.gap + self._unspent[0] + fit.scale * self._unspent[1]
+        return gap if gap == gap else math.inf, DUALITY_GAP if exact else RESIDUALS, fit
+
+    def _forgiven(self, v: Array) -> Array:
+        """v, moved towards the penalty's subgradient by no more than its own rounding error."""
+        allowance, penalty, x = self.rounding.gradient, self.dual.penalty, self.point.x
+        return v - np.clip(penalty.violations(x, v), -allowance, allowance)
+
+    def repaired(self, fit: Fit, target: float, is_settled: bool) -> tuple[float, str]:
+        """The best gap that moving the dual point gives. It sets `ray` if it comes upon one."""
+        gap, certificate = math.inf, NONE
+        if not fit.excess.any():
+            gap, certificate, fit = self.gap(self._forgiven(self.v))
+        if fit.excess.any():
+            gap, certificate = self._after_newton(fit.excess != 0, target, is_settled)
+        if is_settled and self.dual.can_shrink and self.ray is None and (gap > target or certificate == NONE):
+            floor, kind, _ = self.gap(self.v, at_most=0.0)  # each term's own least value, for exact fits
+            if floor <= self.rounding.objective and not any(
+                loss.atom.strictly_convex for loss in self.losses
+            ):
+                return floor, kind
+        return gap, certificate
+
+    def _after_newton(self, outside: Array, target: float, is_settled: bool) -> tuple[float, str]:
+        """Put the pull right on the rigid entries that can move, and on any that it then leaves outside."""
+        x, design, penalty = self.point.x, self.point.smooth.design, self.dual.penalty
+        curvatures, violations = self.point.smooth.curvatures(self.point.u), penalty.violations(x, self.v)
+        chosen = self.dual.is_rigid & Face(penalty, x).movable
+        for _ in range(3):
+            chosen |= outside
+            index = np.flatnonzero(chosen)
+            newton = newton_step(design, index, curvatures, violations[index])
+            v = self.v - design.adjoint(curvatures.apply(newton.move))
+            stays_inside = self._stays_inside(newton)
+            if not (newton.is_exact and stays_inside):
+                guesses = [newton.step, np.where(chosen, x, 0), np.where(chosen, penalty.violations(x, v), 0)]
+                self.ray = find_ray(self.composite, guesses, self.random)
+                if self.ray is not None or not stays_inside:
+                    return math.inf, NONE
+            if newton.is_exact:
+                v[index] = (self.v - violations)[index]
+            gap, certificate, fit = self.gap(v, newton.move)
+            if (is_settled and gap > target) or fit.excess[index].any():
+                gap, certificate, fit = self.gap(self._forgiven(v), newton.move)
+            outside = fit.excess != 0
+            if not outside[~chosen].any() or (gap > target and not is_settled):
+                break
+        if not outside.any():
+            return gap, certificate
+        return gap + self._cost_of(fit.excess), NONE if newton.is_direct else RESIDUALS
+
+    def _stays_inside(self, newton: NewtonStep) -> bool:
+        """A minimiser exists if the dual point keeps clear of slopes that the losses only approach."""
+        for loss, slope in zip(self.losses, self.point.slopes, strict=True):
+            if loss.atom.strictly_convex:
+                change = loss.bent(self.point.u, newton.move)
+                low, high = loss.atom.slope_range
+                if np.any(change < 0.5 * (low - slope) - 1e-300) or np.any(
+                    change > 0.5 * (high - slope) + 1e-15 * abs(slope)
+                ):
+                    return False
+        return True
+
+    def _cost_of(self, excess: Array) -> float:
+        """What a pull that is left over could gain, if each entry moved by as much as all do now."""
+        norms = self.point.smooth.design.column_norms
+        radius = np.maximum(np.abs(self.point.x), norm(self.point.u) / np.where(norms > 0, norms, np.inf))
+        return float(np.abs(excess) @ radius) if radius[excess != 0].all() else math.inf

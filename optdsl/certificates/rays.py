@@ -1,0 +1,76 @@
+"""Checks whether the objective of a composite model falls for ever along a direction."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from optdsl.analysis import Composite, Curvatures
+from optdsl.arrays import Array, spread, times
+from optdsl.certificates.conjugates import PenaltyDual
+from optdsl.certificates.repair import is_affordable, newton_step
+from optdsl.certificates.rounding import term_sizes
+
+_STILL = 1e-10  # a row that moves by less than this share of its terms does not move
+
+
+def find_ray(composite: Composite, guesses: list[Array], random: np.random.Generator) -> Array | None:
+    """A guess, cleaned up, along which the objective falls for ever."""
+    dual, design = PenaltyDual(composite.penalty), composite.smooth.design
+    for guess in guesses:
+        direction = _allowed(dual, guess)
+        if not direction.any() or not np.isfinite(direction).all():
+            continue
+        direction /= np.abs(direction).max()
+        if _falls(composite, dual, direction, random):
+            return direction
+        # Newton's direction only tends to a ray. Make the rows that hardly move stand still.
+        moves, index = np.abs(design.apply(direction)), np.flatnonzero(direction)
+        still = moves < 1e-2 * moves.max(initial=0)
+        if np.any(still) and is_affordable(design, len(index)):
+            held, before = Curvatures(1.0 * still, []), np.abs(direction)
+            for _ in range(2):
+                pull = design.adjoint(still * design.apply(direction))[index]
+                direction -= newton_step(design, index, held, pull).step
+            strength = design.column_norms * np.abs(direction)
+            direction[(strength < 1e-9 * strength.max()) | (np.abs(direction) < 1e-9 * before)] = 0
+            if _falls(composite, dual, _allowed(dual, direction), random):
+                return direction
+    return None
+
+
+def _allowed(dual: PenaltyDual, direction: Array) -> Array:
+    return np.where(np.isfinite(np.where(direction > 0, dual.high, dual.low)), direction, 0.0)
+
+
+def _falls(composite: Composite, dual: PenaltyDual, direction: Array, random: np.random.Generator) -> bool:
+    if not direction.any() or not _within_budgets(composite, direction):
+        return False
+    design = composite.smooth.design
+    move = design.apply(direction)
+    move = np.where(np.abs(move) > _STILL * term_sizes(design, direction, random), move, 0.0)
+    slope, size = dual.far_slope(direction)
+    curves = False
+    for loss in composite.smooth.losses:
+        t = loss.scale * move[loss.rows]
+        if loss.is_coupled:
+            far, bends = loss.atom.far_slope(t)
+            slopes = np.array([loss.weights * far])
+        else:
+            low, high = loss.atom.slope_range
+            slopes = loss.weights * times(np.where(t > 0, high, low) - loss.tilt, t)
+            bends = loss.atom.strictly_convex and t.any()
+        slope, size, curves = slope + slopes.sum(), size + np.abs(slopes).sum(), curves or bends
+    # A strictly convex function is steeper far away than anywhere nearer, so a far slope of 0 is a fall.
+    return bool(np.isfinite(size) and (slope < -_STILL * size or (curves and slope <= 1e-14 * size)))
+
+
+def _within_budgets(composite: Composite, direction: Array) -> bool:
+    if not (budgets := composite.budgets):
+        return True
+    costs = spread(budgets.cost.linear, len(direction))[budgets.sets.members]
+    moves = direction[budgets.sets.members]
+    change, size = budgets.sets.sums(costs * moves), budgets.sets.sums(np.abs(costs * moves))
+    in_a_ball = budgets.sets.sums(np.abs(costs)) == 0
+    if np.any(moves[in_a_ball[budgets.sets.owner]]):
+        return False
+    return bool(np.all(np.where(budgets.is_equality, np.abs(change), change) <= _STILL * size))

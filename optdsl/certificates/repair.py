@@ -1,0 +1,72 @@
+"""Makes a dual point feasible on entries that no penalty holds, by the Newton step on those entries."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from optdsl.analysis import Curvatures
+from optdsl.analysis.hessian import Factorization, hessian
+from optdsl.arrays import Array, norm, spread
+from optdsl.operators import Operator
+
+_DIRECT_WORK = 5e10  # multiply-adds; a larger system goes to conjugate gradients
+_RANK_CUTOFF = 1e-12
+
+
+class NewtonStep(NamedTuple):
+    step: Array  # in x
+    move: Array  # in u
+    is_exact: bool  # whether the system was solved, up to rounding
+    is_direct: bool
+
+
+def is_affordable(design: Operator, count: int) -> bool:
+    work = (design.cost / max(design.shape[1], 1) if design.explicit else design.cost) * count**2 + count**3
+    return count <= 20 or (work <= _DIRECT_WORK and (design.explicit or count <= 200))
+
+
+def newton_step(design: Operator, index: Array, curvatures: Curvatures, pull: Array) -> NewtonStep:
+    """Solve (SᵀHS) step = pull, for the columns S of `design` at `index`."""
+    step, direct = np.zeros(design.shape[1]), is_affordable(design, len(index))
+    if not direct:
+        step[index], exact = _conjugate_gradients(design, index, curvatures, pull)
+        return NewtonStep(step, design.apply(step), exact, False)
+    small = len(index) * design.shape[0] <= 2**22
+    block = design.columns(index) if small else None
+    matrix = hessian(design, index, curvatures) if block is None else hessian(block, None, curvatures)
+    factors = Factorization(matrix)
+    if factors.smallest_pivot > 1e-8:
+        step[index], unmet = factors.solve(pull), 0.0
+    else:
+        # The Gram matrix has lost the weakest directions, so work from the columns where they fit.
+        if block is not None and not curvatures.coupled:
+            weighted = block.scaled(np.sqrt(curvatures.diagonal)).to_dense() * factors.units
+            _, strengths, axes = np.linalg.svd(weighted, full_matrices=False)
+            kept, strengths = strengths > _RANK_CUTOFF * strengths.max(initial=0), strengths**2
+        else:
+            strengths, axes = np.linalg.eigh(matrix * factors.units * factors.units[:, None])
+            kept, axes = strengths > 0.1 * _RANK_CUTOFF * strengths[-1], axes.T
+        along = axes[kept] @ (factors.units * pull)
+        step[index] = factors.units * ((along / strengths[kept]) @ axes[kept])
+        unmet = norm(factors.units * pull - along @ axes[kept])
+    move = design.apply(step) if block is None else block.apply(step[index])
+    return NewtonStep(step, move, unmet <= 1e-12 * norm(factors.units * pull), True)
+
+
+def _conjugate_gradients(
+    design: Operator, index: Array, curvatures: Curvatures, pull: Array
+) -> tuple[Array, bool]:
+    from scipy.sparse.linalg import LinearOperator, cg
+
+    squares = design.column_squares(spread(curvatures.rough_diagonal(), design.shape[0]))[index]
+    units, full = 1 / np.sqrt(np.where(squares > 0, squares, 1)), np.zeros(design.shape[1])
+
+    def product(vector: Array) -> Array:
+        full[index] = units * vector
+        return units * design.adjoint(curvatures.apply(design.apply(full)))[index]
+
+    system = LinearOperator((len(index),) * 2, product, dtype=float)
+    solution, _ = cg(system, units * pull, rtol=1e-5, maxiter=500)
+    return units * np.nan_to_num(solution, posinf=0, neginf=0), False

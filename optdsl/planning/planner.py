@@ -1,0 +1,57 @@
+"""Asks each solver for a cost or a refusal."""
+
+from __future__ import annotations
+
+from optdsl.analysis import Composite
+from optdsl.errors import ModelError, UnsupportedError, did_you_mean
+from optdsl.planning.plan import Plan
+from optdsl.solvers import SOLVERS, Refusal, Request, Solver
+
+
+def make_plan(composite: Composite, request: Request, ask_all: bool = False) -> Plan:
+    """The plan, or an UnsupportedError. A forced solver's rivals are asked only for `ask_all`."""
+    _check_names(request)
+    forced = request.solver != "auto"
+    able: list[Solver] = []
+    refusals: dict[str, Refusal] = {}
+    for kind in SOLVERS:
+        if ask_all or not forced or kind.name == request.solver:
+            try:
+                able.append(kind(composite, request.for_solver(kind.name, kind.choices)))
+            except Refusal as refusal:
+                refusals[kind.name] = refusal
+    if request.solver in refusals:
+        others = [solver.name for solver in able] if ask_all else _eligible(composite, request)
+        hint = f"use {' or '.join(others)}, or leave the choice to auto" if others else None
+        reason = refusals[request.solver]
+        raise UnsupportedError(f"{request.solver} cannot take this model: {reason}", hint, reason.span)
+    if not able and not composite.conflict:
+        reason = next(reversed(refusals.values()))
+        hint = "docs/solvers.md lists the kinds of model that each solver takes"
+        raise UnsupportedError(f"no solver takes this model: {reason}", hint, reason.span)
+    # Options are meant for a solver that has them.
+    able.sort(key=lambda s: (s.name != request.solver, s.request.options != request.options, s.seconds))
+    if able and request.options:
+        chosen = max(
+            able[:1] if forced else able, key=lambda s: len(request.options.keys() & s.choices.keys())
+        )
+        for name in request.options.keys() - chosen.choices.keys():
+            hint = did_you_mean(name, chosen.choices) or f"it has {', '.join(chosen.choices) or 'none'}"
+            raise ModelError(f"{chosen.name} has no option {name!r}", hint)
+        if chosen.request is not request:
+            type(chosen)(composite, request)  # raises for the value that is not allowed
+    return Plan(composite, request, able, refusals)
+
+
+def _eligible(composite: Composite, request: Request) -> list[str]:
+    try:
+        return make_plan(composite, Request(tol=request.tol)).eligible
+    except UnsupportedError:
+        return []
+
+
+def _check_names(request: Request) -> None:
+    names = ["auto", *(kind.name for kind in SOLVERS)]
+    if request.solver not in names:
+        hint = did_you_mean(str(request.solver), names) or f"choose from {', '.join(names)}"
+        raise ModelError(f"there is no solver {request.solver!r}", hint)

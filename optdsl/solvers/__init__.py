@@ -1,0 +1,15 @@
+"""One method a file, all under one driver. A new solver is a file and a line in `SOLVERS`."""
+
+from optdsl.solvers.base import Refusal, Request, Solver
+from optdsl.solvers.cd import CoordinateDescent
+from optdsl.solvers.driver import Driver
+from optdsl.solvers.fista import Fista
+from optdsl.solvers.least_squares import LeastSquares
+
+SOLVERS: list[type[Solver]] = [
+    LeastSquares,
+    CoordinateDescent,
+    Fista,
+]
+
+__all__ = ["SOLVERS", "Driver", "Refusal", "Request", "Solver"]

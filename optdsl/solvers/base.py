@@ -1,0 +1,126 @@
+"""What a solver is: it judges a model cheaply, and then only steps."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple
+
+from optdsl.analysis import Composite
+from optdsl.analysis.normal_form import Origin
+from optdsl.arrays import Array
+from optdsl.certificates import Verdict
+from optdsl.codegen import Program
+from optdsl.errors import ModelError
+
+DEFAULT_TOL = 1e-6
+
+# Rough rates of one core, in multiply-adds a second, and the cost of a few NumPy calls in seconds.
+# Only the ratios matter: they rank solvers, and the methods within one.
+STREAM_RATE = 5e9  # a pass over dense memory
+CACHED_RATE = 2e10  # a pass over a dense working set
+SPARSE_RATE = 1.2e9
+BLAS_RATE = 5e10  # matrix products and factorisations
+OVERHEAD = 1e-4
+
+
+@dataclass(frozen=True)
+class Request:
+    """How the user asked for the model to be solved."""
+
+    solver: str = "auto"
+    tol: float = DEFAULT_TOL
+    max_iter: int | None = None
+    time_limit: float | None = None
+    threads: int = 1
+    seed: int = 0
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def for_solver(self, name: str, choices: Mapping[str, Any]) -> Request:
+        """Without the options that are meant for another solver."""
+        if (
+            self.solver == name
+            or self.solver == "auto"
+            and self.options.keys() <= choices.keys()
+            and all(
+                not isinstance(choices[key], tuple) or value in choices[key]
+                for key, value in self.options.items()
+            )
+        ):
+            return self
+        return replace(self, options={})
+
+
+class Refusal(Exception):
+    """Why a solver cannot take a model, and the part of it that is in the way."""
+
+    def __init__(self, reason: str, origin: Origin | None = None) -> None:
+        super().__init__(f"{origin.words()} {reason}" if origin is not None else reason)
+        self.span = origin.span if origin is not None else None
+
+
+class Setting(NamedTuple):
+    name: str
+    value: Any
+    reason: str
+
+
+class Step(NamedTuple):
+    """An iterate with its verdict; or, with neither, only a chance for the driver to stop."""
+
+    iterations: int
+    x: Array = None
+    verdict: Verdict | None = None
+
+
+class Solver(ABC):
+    """The constructor raises a `Refusal`, or sets `seconds`. It compiles nothing and reads little data."""
+
+    name: ClassVar[str]
+    summary: ClassVar[str]
+    choices: ClassVar[Mapping[str, Any]] = {}  # each option's allowed values, or its type
+    max_iter: ClassVar[int] = 1_000_000
+    patience: ClassVar[int] = 12  # checks in a row without progress that count as a stall
+    seconds: float  # the estimated run time
+
+    def __init__(self, composite: Composite, request: Request) -> None:
+        self.composite, self.request = composite, request
+        self.settings: list[Setting] = []
+
+    @abstractmethod
+    def steps(self, x: Array) -> Iterator[Step]:
+        """Iterate from x. The first step has a verdict. Ending early means that the method has stalled."""
+
+    def programs(self) -> list[Program]:
+        """The generated code that this solver expects to run."""
+        return []
+
+    def choose(self, name: str, default: Any, reason: str) -> Any:
+        """An option's value: the user's, or else `default` for the given reason. `explain` shows it."""
+        value, allowed = self.request.options.get(name, default), self.choices[name]
+        if name in self.request.options:
+            reason = "as asked"
+            if isinstance(allowed, tuple) and value not in allowed:
+                raise ModelError(
+                    f"the option {name} is {value!r}", f"choose from {', '.join(map(str, allowed))}"
+                )
+            if isinstance(allowed, type) and not (isinstance(value, allowed | int) and value > 0):
+                raise ModelError(f"the option {name} is {value!r}", f"give a positive {allowed.__name__}")
+        self.settings.append(Setting(name, value, reason))
+        return value
+
+    def require_composite(self) -> None:
+        """Refuse unless the model is convex, and smooth but for a part with a prox."""
+        composite = self.composite
+        for part in composite.loose:
+            description = next(role for role in composite.roles if role.part is part).description
+            raise Refusal(f"is {description}", part.origin)
+        for term in composite.form.objective.terms:
+            if not term.is_convex:
+                raise Refusal("is not convex", term.origin)
+
+    def product_seconds(self) -> float:
+        """The time of one product with the smooth part's design."""
+        design = self.composite.smooth.design
+        return design.cost / (STREAM_RATE if design.is_dense else SPARSE_RATE)

@@ -1,0 +1,201 @@
+"""Minimises a working set's quadratic model plus its penalty: sweeps, sped up by Newton steps on the face."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from optdsl.analysis import Face, Separable
+from optdsl.analysis.hessian import Factorization
+from optdsl.arrays import Array
+from optdsl.atoms import Groups
+from optdsl.solvers.base import BLAS_RATE, OVERHEAD
+from optdsl.solvers.cd import kernels
+from optdsl.solvers.cd.model import Model
+from optdsl.solvers.prox import bindings, table_of
+
+_ROUND = 5  # sweeps between extrapolations
+_MEMORY = 10  # sweeps whose steps span an extrapolation
+_LARGEST_EXACT = 6000
+
+
+@dataclass
+class Tactics:
+    """The settings and the running account that outlive one working set."""
+
+    order: str
+    extrapolates: bool
+    solves_exactly: bool
+    random: np.random.Generator
+    # Estimated seconds of sweeping not yet matched by exact solves. Spending about as much on each means
+    # that the pair is never much slower than the better of the two.
+    credit: float = 3 * OVERHEAD
+
+
+class Subproblem:
+    def __init__(self, model: Model, penalty: Separable, x: Array, tactics: Tactics) -> None:
+        self.model, self.penalty, self.x, self.tactics = model, penalty, x.copy(), tactics
+        self.blocks, self.grouped = penalty.blocks, sum(len(cost.groups) for cost in penalty.group_costs)
+        self.program = kernels.program(
+            bindings(penalty), bool(penalty.group_costs), model.is_sparse, model.is_hessian
+        )
+        starts, places = self.blocks.starts, np.concatenate([[0], np.cumsum(self.blocks.sizes**2)])
+        hessians, plain = np.empty(places[-1]), np.empty(len(x))
+        self.program[kernels.fill_hessians](
+            model.arrays, starts, places, np.zeros_like(model.state), hessians, plain
+        )
+        self.steps, diagonal = _step_sizes(self.blocks, self.grouped, hessians, places, plain)
+        in_range = (plain == 0) | (plain > 1e-20) & (plain < 1e20) & (diagonal > 1e-3 * plain)
+        self.is_accurate = model.state.dtype == float or bool(in_range.all())
+        self._shape = (table_of(penalty), starts, self.steps, hessians, places)
+        self._work, self._gains = tuple(np.empty((4, len(x)))), np.zeros(len(self.blocks))
+        self._moves = np.zeros((_MEMORY, len(x)))
+        self._images = np.zeros((_MEMORY, len(model.state)), model.state.dtype)
+        self._sweep_seconds = model.sweep_seconds + 2e-8 * len(x) + OVERHEAD / 4
+
+    def sweeps(self, reduction: float) -> Iterator[None]:
+        """Yields after each sweep. Ends once a sweep's step is `reduction` times the first one's."""
+        tactics, everything = self.tactics, np.arange(len(self.blocks))
+        active, target, done = everything, None, 0
+        while True:
+            for turn in range(_ROUND):
+                # Blocks that stood still are visited again at the start of the next round.
+                progress = self._sweep(active if turn else everything, done % _MEMORY)
+                done, target = done + 1, reduction**2 * progress if target is None else target
+                if not turn and tactics.order in ("cyclic", "shuffled"):
+                    active = np.flatnonzero(self._gains)
+                yield
+                if not progress > target:
+                    break
+            face = None
+            if tactics.solves_exactly and tactics.credit > 0:
+                face = Face(self.penalty, self.x)
+                if self._solve_exactly(face):
+                    if not progress > target:
+                        return
+                    continue
+            if not progress > target:
+                return
+            if tactics.extrapolates:
+                self._extrapolate(face or Face(self.penalty, self.x), min(done, _MEMORY))
+
+    def _sweep(self, blocks: Array, record: int) -> float:
+        model, tactics, state = self.model, self.tactics, self.model.state
+        self._moves[record], self._images[record] = self.x, state
+        progress = sum(
+            self.program[kernels.sweep](
+                model.arrays, self._shape, self.grouped, order, self.x, self._work, self._gains
+            )
+            for order in self._orders(blocks)
+        )
+        np.subtract(self.x, self._moves[record], out=self._moves[record])
+        np.subtract(state, self._images[record], out=self._images[record])
+        tactics.credit += self._sweep_seconds
+        return progress
+
+    def _orders(self, blocks: Array) -> Iterator[Array]:
+        order, random = self.tactics.order, self.tactics.random
+        if order == "cyclic":
+            yield blocks
+        elif order == "shuffled":
+            yield random.permutation(blocks)
+        elif order == "greedy":  # Gauss-Southwell, ranked afresh several times a sweep
+            batch = -(-len(blocks) // 16)
+            for _ in range(0, len(blocks), batch):
+                scores = self.steps * self.penalty.violations(self.x, -self._slopes()) ** 2
+                yield np.argsort(-self.blocks.sums(scores))[:batch].copy()
+        else:
+            odds = (
+                self.blocks.reduce(np.maximum, 1 / self.steps)
+                if order == "lipschitz"
+                else np.ones(len(blocks))
+            )
+            odds = odds / odds.sum() + (0.1 / len(blocks) if order == "lipschitz" else 0)  # none is starved
+            yield random.choice(blocks, len(blocks), p=odds / odds.sum())
+
+    def _slopes(self) -> Array:
+        slopes = np.empty(len(self.x))
+        self.program[kernels.all_slopes](self.model.arrays, slopes)
+        return slopes
+
+    def _extrapolate(self, face: Face, count: int) -> None:
+        """Newton's step within the span of the last sweeps, less their parts that have left the face.
+
+        On the model it takes half the sweeps of Anderson's method, and it allows any order.
+        """
+        moves, images = self._moves[:count], self._images[:count]
+        stuck = np.where(face.movable, 0.0, -moves)
+        self.program[kernels.add_images](self.model.storage, stuck, images)
+        moves += stuck
+        slopes, hessian = self.model.along(moves, images)
+        hessian += moves @ face.bend(moves.T)
+        hessian.flat[:: count + 1] *= 1 + (1e-13 if images.dtype == float else 1e-7)
+        step = -Factorization(hessian).solve(slopes + moves @ face.slopes) @ moves
+        self._step_on(face, step, (1.0, 0.4))
+
+    def _solve_exactly(self, face: Face) -> bool:
+        """Newton's steps on the face, for as long as they leave it and the credit lasts."""
+        tactics, model = self.tactics, self.model
+        chosen = np.flatnonzero(face.movable)
+        forming = 0.0 if model.is_hessian else model.hessian_seconds(len(chosen))
+        solving = (
+            len(chosen) ** 3 / 3 / BLAS_RATE + len(chosen) ** 2 * 1e-8 + self._sweep_seconds + 2 * OVERHEAD
+        )
+        if not 0 < len(chosen) <= _LARGEST_EXACT or tactics.credit < forming + solving:
+            return False
+        tactics.credit -= forming
+        hessian, allowance = model.hessian(chosen), tactics.credit + forming
+        while allowance > 0 and len(chosen):
+            tactics.credit, allowance = tactics.credit - solving, allowance - solving / 4
+            step = np.zeros(len(self.x))
+            step[chosen] = -Factorization(hessian + face.hessian(chosen)).solve(
+                (self._slopes() + face.slopes)[chosen]
+            )
+            if not self._step_on(face, step, (1.0, 0.3, 0.03)):
+                break
+            face = Face(self.penalty, self.x)
+            if (kept := face.movable[chosen]).all():
+                break
+            chosen, hessian = chosen[kept], hessian[np.ix_(kept, kept)]
+        return True
+
+    def _step_on(self, face: Face, step: Array, lengths: tuple[float, ...]) -> bool:
+        """Move by the first multiple of `step` that, clipped to the face, lowers the objective."""
+        reach = face.reach(step)
+        # The step to the face's edge always descends, and the slight excess makes sure that it arrives.
+        for length in [length for length in lengths if length > reach] + [min(reach * (1 + 1e-9), 1.0)]:
+            new = face.clip(self.x + length * step)
+            direction = (new - self.x)[None, :]
+            image = self.model.images(self.program, direction)
+            slope, bend = self.model.along(direction, image)
+            if slope[0] + bend[0, 0] / 2 + self.penalty.change(self.x, new) < 0:
+                self.model.advance(direction[0], image[0])
+                self.x[:] = new
+                return True
+        return False
+
+
+def _step_sizes(
+    blocks: Groups, grouped: int, hessians: Array, places: Array, plain: Array
+) -> tuple[Array, Array]:
+    """Each entry's step and curvature. A group's entries share a step unless their scales differ widely."""
+    within = np.arange(len(plain)) - blocks.starts[blocks.owner]
+    diagonal = hessians[places[blocks.owner] + within * (blocks.sizes[blocks.owner] + 1)]
+    metric = np.maximum(diagonal, 1e-13 * plain + 1e-100)
+    for size in np.unique(blocks.sizes[:grouped]):
+        same = np.flatnonzero(blocks.sizes[:grouped] == size)
+        entries = blocks.starts[same, None] + np.arange(size)
+        own = metric[entries]
+        largest = own.max(axis=1, keepdims=True)
+        own = np.where(
+            largest <= 4 * own.min(axis=1, keepdims=True), largest, np.where(plain[entries], own, largest)
+        )
+        squares = hessians[places[same, None] + np.arange(size**2)].reshape(-1, size, size)
+        scaled = squares / np.sqrt(own[:, :, None] * own[:, None, :])
+        # The root of the largest row sum of the square bounds the largest eigenvalue closely.
+        metric[entries] = own * np.sqrt(np.abs(scaled @ scaled).sum(axis=2).max(axis=1, keepdims=True)).clip(
+            min=0.25
+        )
+    return 1 / metric, diagonal

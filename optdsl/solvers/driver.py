@@ -1,0 +1,129 @@
+"""Runs solvers. It owns the limits, the history, callbacks, the progress bar, Ctrl-C and the status."""
+
+from __future__ import annotations
+
+import math
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from optdsl.arrays import Array
+from optdsl.certificates import Verdict
+from optdsl.solvers.base import Request, Solver, Step
+from optdsl.status import Progress, Status
+
+_QUIET_SECONDS = 1.0  # a shorter solve shows no progress bar
+
+
+class Driver:
+    """One solve. After `run`, `x` and `verdict` are those of the best iterate."""
+
+    def __init__(
+        self,
+        request: Request,
+        started: float,
+        callback: Callable[[Progress], Any] | None = None,
+        progress: bool | None = None,
+    ) -> None:
+        self.request, self.started, self.callback = request, started, callback
+        self.shows_progress = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
+        self.quiet_seconds = 0.0 if progress else _QUIET_SECONDS
+        self.history: list[Progress] = []
+        self.notes: list[str] = []
+        self.iterations = 0
+        self.verdict = Verdict(math.inf, residual=math.inf)
+        self._bar: Any = None
+        self._user_errors = np.geterr()
+
+    def run(self, solvers: Sequence[Solver], x: Array) -> Status:
+        """Each solver takes over from the one before it, if that one stalls."""
+        self.x, self.solver = x, solvers[0]
+        try:
+            with np.errstate(all="ignore"):
+                for solver in solvers:
+                    if solver is not self.solver:
+                        self.notes.append(
+                            f"{self.solver.name} stalled, and {solver.name} went on from its iterate"
+                        )
+                    self.solver = solver
+                    if (status := self._follow(solver)) is not Status.STALLED:
+                        break
+            return status
+        except KeyboardInterrupt:
+            return Status.INTERRUPTED
+        finally:
+            if self._bar is not None:
+                self._bar.close()
+
+    def _follow(self, solver: Solver) -> Status:
+        request, before = self.request, self.iterations
+        limit = before + solver.max_iter if request.max_iter is None else request.max_iter
+        idle, objective, error = 0, math.inf, math.inf
+        with closing(solver.steps(self.x)) as steps:  # type: ignore[type-var]
+            for step in steps:
+                self.iterations = before + step.iterations
+                if verdict := step.verdict:
+                    wants_to_stop = self._record(step, verdict)
+                    if verdict.status is not None:
+                        return verdict.status
+                    if wants_to_stop:
+                        return Status.INTERRUPTED
+                    if self.iterations >= limit:
+                        return Status.ITERATION_LIMIT
+                    worst = max(verdict.gap, verdict.residual)
+                    gained = (
+                        objective - verdict.objective > 1e-14 * abs(verdict.objective) or worst < 0.95 * error
+                    )
+                    objective, error = (
+                        min(objective, verdict.objective),
+                        worst if worst < 0.95 * error else error,
+                    )
+                    idle = 0 if gained else idle + 1
+                    if idle > solver.patience:
+                        break
+                if (
+                    request.time_limit is not None
+                    and time.perf_counter() - self.started >= request.time_limit
+                ):
+                    return Status.TIME_LIMIT
+        return Status.STALLED
+
+    def _record(self, step: Step, verdict: Verdict) -> bool:
+        """Keep the best iterate and report this one. True if the callback asks to stop."""
+        if verdict.status is not None or self._rank(verdict) <= self._rank(self.verdict):
+            self.x, self.verdict = step.x, verdict
+        seconds, objective = (
+            time.perf_counter() - self.started,
+            self.solver.composite.form.sense * verdict.objective,
+        )
+        progress = Progress(
+            self.iterations, seconds, objective, verdict.gap, verdict.residual, self.solver.name
+        )
+        self.history.append(progress)
+        if self.shows_progress and seconds >= self.quiet_seconds:
+            self._show(progress)
+        with np.errstate(**self._user_errors):
+            return self.callback is not None and self.callback(progress) is True
+
+    def _rank(self, verdict: Verdict) -> tuple[float, float]:
+        return max(verdict.residual, self.request.tol), verdict.objective
+
+    def _show(self, progress: Progress) -> None:
+        """The bar counts the digits of accuracy that have been reached."""
+        digits = max(-math.log10(self.request.tol), 1)
+        if self._bar is None:
+            from tqdm import tqdm
+
+            self._bar = tqdm(
+                total=digits, leave=False, miniters=0, bar_format="{l_bar}{bar:20}| {elapsed}{postfix}"
+            )
+        error = min(max(progress.gap, progress.residual, 10**-digits), 1)
+        self._bar.set_description(progress.solver, refresh=False)
+        self._bar.set_postfix_str(
+            f"objective {progress.objective:.8g}, gap {progress.gap:.1e}", refresh=False
+        )
+        self._bar.update(min(-math.log10(error), digits) - self._bar.n)

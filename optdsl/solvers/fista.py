@@ -1,0 +1,155 @@
+"""Accelerated proximal gradient.
+
+Beck and Teboulle, "A fast iterative shrinkage-thresholding algorithm", 2009; restarts as in O'Donoghue and
+Candès, 2015; spectral steps and continuation as in Wright, Nowak and Figueiredo, "SpaRSA", 2009.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from itertools import count
+
+import numpy as np
+
+from optdsl.analysis import Composite, Point
+from optdsl.arrays import Array
+from optdsl.certificates import GapCertifier
+from optdsl.codegen import Program
+from optdsl.solvers.base import OVERHEAD, Request, Solver, Step
+from optdsl.solvers.budget_prox import Prox
+
+_CHECK_EVERY = 10
+_GROWTH = 1.1  # of the step, after each iteration
+
+
+class Fista(Solver):
+    name = "fista"
+    summary = "accelerated proximal gradient"
+    choices = {
+        "method": ("accelerated", "plain", "bb"),
+        "step": float,
+        "restart": (True, False),
+        "scaling": (True, False),
+        "continuation": (True, False),
+    }
+    max_iter = 200_000
+    patience = 100
+
+    def __init__(self, composite: Composite, request: Request) -> None:
+        super().__init__(composite, request)
+        self.require_composite()
+        self.prox, self.linear = Prox(composite), composite.penalty.linear
+        rows, columns = composite.smooth.design.shape
+        penalty = composite.penalty
+        sparsifies = bool(penalty.entry_costs or penalty.group_costs) and not composite.budgets
+        self.method = self.choose(
+            "method", "accelerated", "momentum needs the root of the plain method's steps"
+        )
+        self.fixed_step = self.choose("step", None, "found by backtracking, and allowed to grow again")
+        self.restarts = self.choose("restart", True, "momentum is dropped whenever it points uphill")
+        self.scales = self.choose("scaling", self.fixed_step is None, "steps follow each column's curvature")
+        wide = sparsifies and 0 < rows < columns and self.fixed_step is None
+        why = "more unknowns than rows" if wide else "it helps only a sparsifying penalty on wide data"
+        self.continues = self.choose("continuation", wide, why) and sparsifies
+        self.seconds = (400 if rows else 2) * (2 * self.product_seconds() + OVERHEAD + 2e-8 * columns)
+
+    def programs(self) -> list[Program]:
+        return [self.prox.program]
+
+    def steps(self, x: Array) -> Iterator[Step]:
+        composite, smooth = self.composite, self.composite.smooth
+        certifier = GapCertifier(composite, self.request.tol)
+        point = Point(smooth, composite.penalty.clip(x))
+        self.metric = self._metric(point)
+        if composite.budgets:
+            point = Point(smooth, self.prox(point.x, 1e-9 / self.metric))
+            self.prox.prices[:] = 0
+        yield Step(0, point.x, certifier.check(point, self._prices()))
+        if not math.isfinite(point.loss):
+            return
+        # Continuation starts from a penalty that nearly zeroes x, and relaxes it whenever x settles.
+        strength = max(0.3 / certifier.dual.fit(point.x, -point.gradient).scale, 1) if self.continues else 1.0
+        strength, largest = min(strength, 1e6), 0.0
+        self.step = self.fixed_step or 1.0
+        previous, momentum, recent = point, 1.0, deque([self._objective(point, strength)], maxlen=10)
+        for iteration in count(1):
+            following = (1 + math.sqrt(1 + 4 * momentum**2)) / 2 if self.method == "accelerated" else 1.0
+            ahead = self._extrapolated(point, previous, (momentum - 1) / following)
+            new = self._descend(ahead, strength, max(recent) if self.method == "bb" else None)
+            move = new.x - ahead.x
+            length = float((self.metric * move) @ move)
+            uphill = self.restarts and (self.metric * move) @ (new.x - point.x) < 0
+            previous, point, momentum = point, new, 1.0 if uphill else following
+            largest = max(largest, length)
+            if strength > 1 and length <= 1e-3 * largest:
+                strength, largest, momentum = max(strength / 4, 1.0), 0.0, 1.0
+                recent.clear()
+            if self.method == "bb":
+                recent.append(self._objective(point, strength))
+            is_last = iteration == self.request.max_iter
+            if iteration % _CHECK_EVERY and iteration > 2 and length and not is_last:
+                yield Step(iteration)
+            else:
+                yield Step(iteration, point.x, certifier.check(point, self._prices(), final=not length))
+
+    def _prices(self) -> Array:
+        return None if self.prox.prices is None else self.prox.prices.copy()
+
+    def _objective(self, point: Point, strength: float) -> float:
+        return point.loss + float(np.sum(self.linear * point.x)) + strength * self.prox.penalty.value(point.x)
+
+    def _metric(self, point: Point) -> Array:
+        """The Hessian's diagonal at the start, where that is known; one value a group if it varies little."""
+        smooth = self.composite.smooth
+        if not self.scales:
+            return np.ones(len(point.x))
+        diagonal = smooth.design.column_squares(smooth.curvatures(point.u, caution=1.0).rough_diagonal())
+        usable = np.isfinite(diagonal) & (diagonal > 0)
+        typical = diagonal[usable].mean() if usable.any() else 1e-9 * (np.max(self.prox.penalty.ridge) or 1)
+        if not smooth.design.explicit and diagonal.max() < 30 * diagonal.min():  # only an estimate's noise
+            usable[:] = False
+        diagonal = np.where(usable, diagonal, typical)
+        blocks = self.prox.whole.blocks
+        largest, least = (
+            blocks.reduce(ufunc, diagonal[blocks.members]) for ufunc in (np.maximum, np.minimum)
+        )
+        alike = (largest <= 4 * least)[blocks.owner]
+        diagonal[blocks.members[alike]] = largest[blocks.owner[alike]]
+        return diagonal
+
+    @staticmethod
+    def _extrapolated(point: Point, previous: Point, weight: float) -> Point:
+        """u is affine in x, so it is carried along at no cost. Momentum never leaves the domain."""
+        if not weight:
+            return point
+        ahead = Point(
+            point.smooth, point.x + weight * (point.x - previous.x), point.u + weight * (point.u - previous.u)
+        )
+        return ahead if math.isfinite(ahead.loss) else point
+
+    def _descend(self, start: Point, strength: float, ceiling: float | None) -> Point:
+        """One proximal gradient step. With a `ceiling`, any step that ends below it will do."""
+        gradient = start.gradient + self.linear
+        for _ in range(200):
+            steps = self.step / self.metric
+            new = Point(start.smooth, self.prox(start.x - steps * gradient, strength * steps))
+            if self.fixed_step:
+                return new
+            move, change = new.x - start.x, new.u - start.u
+            length = float((self.metric * move) @ move)
+            excess = new.loss - start.loss - float(start.dual @ change)
+            if abs(excess) < 1e-9 * abs(start.loss):  # lost in rounding, but the slopes still tell
+                excess = 0.5 * float((new.dual - start.dual) @ change)
+            longest = 0.5 * length / excess if excess > 0 else math.inf if excess == excess else 0.0
+            if length <= 1e-30 * float((self.metric * new.x) @ new.x):
+                return new
+            if ceiling is not None and self._objective(new, strength) <= ceiling - 1e-4 * length / self.step:
+                self.step = min(longest, 1e3 * self.step, 1e12)
+                return new
+            if self.step <= longest * (1 + 1e-9):
+                self.step = min(self.step * (_GROWTH if longest < 100 * self.step else 4), 1e12)
+                return new
+            self.step = max(min(0.7 * self.step, longest), 0.01 * self.step)
+        return start
