@@ -79,7 +79,7 @@ class Problem:
 
     def thread_limit(self, request: Request) -> Any:
         is_large = any(node.size >= _THREADED_FROM for node in self.model.nodes)
-        return threads.blas_threads(request.threads if is_large else 1)
+        return threads.limited(request.threads if is_large else 1)
 
 
 def make_request(

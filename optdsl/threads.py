@@ -1,7 +1,7 @@
-"""Limits the BLAS thread pools for the length of a solve.
+"""The threads of a solve: plain ones for compiled loops, and limits on the BLAS pools.
 
 NumPy and SciPy each bring a pool, and the idle one's spinning threads slow the busy one, so SciPy's
-gets one thread. On small arrays threads only cost, so both do. The limits are process-wide: the first
+gets one thread. On small arrays threads only cost, so both do. Those limits are process-wide: the first
 of several solves at once sets them, and the last to end restores them.
 """
 
@@ -10,18 +10,42 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
 _lock = threading.Lock()
 _holders = 0
 _original: dict[Any, int] = {}
+_allowed: ContextVar[int] = ContextVar("threads", default=1)
 
 
 def available() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def shares(count: int, work: float = float("inf"), least: float = 1.0) -> list[tuple[int, int]]:
+    """range(count) cut into a part for each thread of this solve that would get `least` of the `work`."""
+    parts = int(max(min(_allowed.get(), work / least, count), 1))
+    return [(count * k // parts, count * (k + 1) // parts) for k in range(parts)]
+
+
+def in_parallel(task: Callable[..., Any], arguments: list[Any]) -> list[Any]:
+    """[task(*each) for each in arguments], all at once. It pays for kernels, which release the GIL."""
+    others = [_workers(os.getpid()).submit(task, *each) for each in arguments[1:]]
+    try:
+        return [task(*arguments[0]), *(other.result() for other in others)]
+    finally:
+        wait(others)  # no kernel may outlive the call and go on writing
+
+
+@cache
+def _workers(process: int) -> ThreadPoolExecutor:
+    """By process, since a fork leaves the threads behind. They start only as they are needed."""
+    return ThreadPoolExecutor(max_workers=256, thread_name_prefix="optdsl")
 
 
 @cache
@@ -32,7 +56,7 @@ def _pools(scipy_is_loaded: bool) -> list[Any]:
 
 
 @contextmanager
-def blas_threads(count: int) -> Iterator[None]:
+def limited(count: int) -> Iterator[None]:
     """At most `count` threads, and never more than the host program allows."""
     global _holders
     with _lock:
@@ -43,9 +67,11 @@ def blas_threads(count: int) -> Iterator[None]:
                     _original[pool] = current
                     pool.set_num_threads(wanted)
         _holders += 1
+    token = _allowed.set(count)
     try:
         yield
     finally:
+        _allowed.reset(token)
         with _lock:
             _holders -= 1
             while _original and not _holders:
