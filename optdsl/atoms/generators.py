@@ -12,9 +12,8 @@ import scipy.sparse as sp
 from optdsl.arrays import Array, Shape
 from optdsl.errors import ModelError, ShapeError
 from optdsl.expressions import Call, Expression, Function, Literal, Values, builder
+from optdsl.expressions.graph import MAX_GENERATED
 from optdsl.expressions.values import dimensions
-
-MAX_GENERATED = 2**28
 
 _streams = count(2**32)  # a model text numbers its own from 0
 

@@ -12,7 +12,7 @@ import scipy.sparse as sp
 from optdsl.arrays import Array, Shape, flat, times
 from optdsl.errors import DataError, ShapeError
 from optdsl.expressions.function import Linear, Rearranging, builder
-from optdsl.expressions.graph import Call, Expression, as_expression, both_shapes, broadcast
+from optdsl.expressions.graph import MAX_GENERATED, Call, Expression, as_expression, both_shapes, broadcast
 from optdsl.expressions.traits import Sign
 from optdsl.expressions.values import Values, as_operator, numeric, with_numbers
 from optdsl.operators import Matrix, Operator, Selection, along
@@ -38,7 +38,13 @@ class Broadcasting(Linear):
 
     @classmethod
     def shape(cls, a: Expression, b: Expression) -> Shape:
-        return broadcast(a, b)
+        shape = broadcast(a, b)
+        if a.is_constant and b.is_constant and math.prod(shape) > max(a.size, b.size, MAX_GENERATED):
+            cause = (
+                f"data broadcast to shape {shape} is past the limit of {MAX_GENERATED:,} generated entries"
+            )
+            raise ShapeError(cause, both_shapes(a, b))
+        return shape
 
 
 class Add(Broadcasting, Rearranging):
@@ -151,10 +157,12 @@ class MatMul(Bilinear):
                 a if a.ndim == 2 and a.shape[0] == b.shape[0] else b if b.shape[-1] == a.shape[-1] else None
             )
             hint = "the left side's last size must equal the right side's first"
-            raise ShapeError(
-                f"shapes do not match in @: {both_shapes(a, b)}",
-                hint if flipped is None else f"try {flipped.T}",
-            )
+            if flipped is not None:
+                words = flipped.words()
+                hint = (
+                    f"try {words[:-2]}" if words.endswith(".T") else f"try the transpose of {words}, with .T"
+                )
+            raise ShapeError(f"shapes do not match in @: {both_shapes(a, b)}", hint)
         return a.shape[:-1] + b.shape[1:]
 
     def value(self, a: Any, b: Any) -> Array:

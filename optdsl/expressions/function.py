@@ -49,6 +49,11 @@ class Function:
         for operand in operands:
             if cls.data_only and not operand.is_constant:
                 raise ModelError(f"{cls.name} works on data only, and {operand.words()} holds a variable")
+            is_word = isinstance(operand, Literal) and (
+                operand.value is None or isinstance(operand.value, str)
+            )
+            if is_word and not cls.data_only:
+                raise ModelError(f"{operand} is not a number", "only labels, columns and paths take quotes")
             if operand.is_complex and not cls.takes_complex:
                 raise ModelError(
                     f"{cls.name} takes real numbers", "use real(...), imag(...) or abs(...) first"

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from optdsl.expressions.function import Function
 
 MAX_ENTRIES = 2**34
+MAX_GENERATED = 2**28  # entries of a dense array that a model makes from smaller data
 _MAX_WORDS, _MAX_PRINTED = 100, 100_000  # characters
 
 # Every function that a model can call, and the operators under names that no model can spell.
@@ -155,6 +156,7 @@ class Data(Expression):
         self.source, self.name, self.psd = source, name, psd
         value = source if sp.issparse(source) else as_data(source)  # a solve checks the indices
         self.columns = value.names if isinstance(value, Table) else None
+        self.is_uneven = isinstance(value, list)  # groups of indices
         self.stored_shape: Shape = shape_of(value)
         self.shape = self.stored_shape if shape is None else shape
         self.is_complex = getattr(getattr(value, "dtype", None), "kind", "") == "c"
@@ -319,6 +321,8 @@ def broadcast(first: Expression, second: Expression) -> Shape:
         return np.broadcast_shapes(a, b)
     except ValueError:
         hint = "elementwise operands need equal sizes, or 1, along each axis from the last"
+        if len(a) == 2 and len(b) == 1 or len(a) == 1 and len(b) == 2:
+            hint = "a matrix product is written @; to meet each row, write the vector as v[:, None]"
         raise ShapeError(f"shapes do not match: {both_shapes(first, second)}", hint) from None
 
 

@@ -13,7 +13,7 @@ from optdsl.arrays import Array, Shape
 from optdsl.data import Table
 from optdsl.errors import ModelError, ShapeError
 from optdsl.expressions.function import Function, Rearranging, builder
-from optdsl.expressions.graph import Call, Expression, Literal, as_expression
+from optdsl.expressions.graph import Call, Expression, Literal, Parameter, as_expression
 from optdsl.expressions.values import Values, numeric, whole_numbers, with_numbers
 from optdsl.operators import Matrix, Operator, Scatter, Selection
 
@@ -120,7 +120,8 @@ class Index(Moving):
     @classmethod
     def shape(cls, target: Expression, key: Expression) -> Shape:
         items = Values().stored(key)
-        if any(isinstance(item, str) for item in items):
+        data = target.args[0] if isinstance(target, Parameter) else target
+        if any(isinstance(item, str) for item in items) or getattr(data, "is_uneven", False):
             return super().shape(target, key=key)
         return cls(items).value(hollow(target.shape)).shape
 
@@ -137,7 +138,7 @@ class Index(Moving):
             return target.column(first)
         if any(isinstance(item, str) for item in self.key):
             raise ModelError("only a table has named columns", 'write T.name or T["name"], one at a time')
-        if isinstance(target, list) and not rest and np.ndim(first) == 0:
+        if isinstance(target, list) and not rest and getattr(first, "ndim", None) == 0:
             return target[first]
         if isinstance(target, Table | Matrix) and _is_block(first, *rest):
             return _block(target, first, *rest)

@@ -15,6 +15,7 @@ from optdsl.data import Table, as_data
 from optdsl.errors import DataError, ModelError, ShapeError, located
 from optdsl.expressions.graph import (
     MAX_ENTRIES,
+    MAX_GENERATED,
     Call,
     Data,
     Expression,
@@ -28,8 +29,6 @@ from optdsl.operators import Matrix, MatrixFree, Operator
 
 if TYPE_CHECKING:
     from optdsl.expressions.function import Function
-
-_MAX_DENSIFIED = 2**28
 
 
 class Values:
@@ -155,7 +154,7 @@ def numeric(value: Any, node: Expression | None = None) -> Array:
     if isinstance(value, np.ndarray | np.generic) and value.dtype.char in "dD":
         return value
     if sp.issparse(value) or isinstance(value, Operator):
-        if math.prod(value.shape) > _MAX_DENSIFIED or not getattr(value, "explicit", True):
+        if math.prod(value.shape) > MAX_GENERATED or not getattr(value, "explicit", True):
             raise DataError(
                 f"{_named(node)} would have to become a dense {value.shape} array here",
                 "use a sparse matrix or a LinearOperator in products with @",
@@ -222,5 +221,7 @@ def dimensions(sizes: Any) -> Shape:
     if any(size is None or size < 0 for size in shape):
         raise ShapeError(f"{shape} is not a shape", "sizes are whole numbers, 0 or more")
     if math.prod(shape) > MAX_ENTRIES or len(shape) > 32:
-        raise ShapeError(f"the shape {shape} is past the limit of {MAX_ENTRIES:,} entries on 32 axes")
+        raise ShapeError(
+            f"the shape {shape} is past the limit of {MAX_ENTRIES:,} entries on 32 axes", "check the sizes"
+        )
     return shape

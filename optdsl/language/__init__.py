@@ -1,7 +1,16 @@
 """Model text to the expression graph, by the constructors that the Python API uses, and back."""
 
-from optdsl.language.building import build_model
-from optdsl.language.outline import Input, constant, inputs, read_model
+from optdsl.language.building import build_model, load_model, read_model
+from optdsl.language.outline import Input, constant, inputs
 from optdsl.language.writing import model_bindings, model_text
 
-__all__ = ["Input", "build_model", "constant", "inputs", "model_bindings", "model_text", "read_model"]
+__all__ = [
+    "Input",
+    "build_model",
+    "constant",
+    "inputs",
+    "load_model",
+    "model_bindings",
+    "model_text",
+    "read_model",
+]

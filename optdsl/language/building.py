@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
 from optdsl.arrays import Shape
+from optdsl.data.contents import opened, read_text
 from optdsl.errors import ModelError, ParseError, did_you_mean, located
 from optdsl.expressions import Constraint, Expression, Literal, Model, Variable
+from optdsl.expressions.graph import shape_of
 from optdsl.language import inference
 from optdsl.language.files import Files
 from optdsl.language.parsing import normalized, parse
@@ -29,6 +32,7 @@ def build_model(
         unknown = _undeclared_variable(source, scope)
         if unknown is None:
             return _model(source, scope)
+        mentioned = inference.undeclared_names(source)
         symmetric = inference.meets_a_cone(source, unknown.value)
 
         def trial(shape: Shape, met: dict[Shape, None]) -> Model:
@@ -40,10 +44,26 @@ def build_model(
             )
             return _model(source, watching)
 
-        return inference.best_fit(trial, unknown.value, scope.span(unknown))
+        used = [value for name, value in bindings.items() if name in scope.declared or name in mentioned]
+        shapes = [shape_of(value) for value in used]
+        return inference.best_fit(trial, unknown.value, scope.span(unknown), shapes)
     except RecursionError:
         hint = "put each declaration before its first use"
         raise ParseError("the model's definitions nest too deeply", hint) from None
+
+
+def read_model(path: str | os.PathLike[str]) -> str:
+    if not isinstance(path, str | os.PathLike) or {"\n", "\0"} & set(os.fspath(path)):
+        raise ModelError(
+            "a model file is named by its path", "build a model from text with optdsl.parse(text)"
+        )
+    with opened(Path(os.path.expanduser(path))) as (stream, _):
+        return read_text(stream, os.fspath(path)).decode()
+
+
+def load_model(path: str | os.PathLike[str], bindings: Mapping[str, Any]) -> Model:
+    """The model in a file, whose own paths are relative to that file."""
+    return build_model(read_model(path), bindings, os.fspath(path), Path(path).parent)
 
 
 class _Watching(Scope):

@@ -303,6 +303,8 @@ def _combined(left: Any, symbol: str, right: Any) -> Expression:
     """Arithmetic on plain numbers is done at once, as Python does it before the API sees them."""
     if symbol in ("//", "%"):
         a, b = (whole_numbers(side, f"each side of {symbol}") for side in (left, right))
+        if type(a) is not int or type(b) is not int or b == 0:
+            raise ModelError(f"{symbol} takes two whole numbers, the second not 0", "a comment starts with #")
         return Literal(a // b if symbol == "//" else a % b)
     if symbol != "@" and _is_number(left) and _is_number(right):
         try:

@@ -5,7 +5,7 @@ Shapes are tried, not derived, so a new function needs no rule for going from it
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import product
 
 from optdsl.arrays import Shape
@@ -65,7 +65,7 @@ def meets_a_cone(source: Source, name: str) -> bool:
     )
 
 
-def best_fit(trial: Trial, name: str, span: Span) -> Model:
+def best_fit(trial: Trial, name: str, span: Span, data_shapes: Iterable[Shape]) -> Model:
     """The model in which the least has to be broadcast; of equals, the one with the fewest axes."""
     met: dict[Shape, None] = {}
     outcomes: dict[Shape, Model | ModelError] = {}
@@ -75,19 +75,25 @@ def best_fit(trial: Trial, name: str, span: Span) -> Model:
         if shape not in outcomes:
             try:
                 outcomes[shape] = model = trial(shape, met)
-                stretches[shape] = _stretches(model)
+                if counts := _stretches(model, shape):
+                    stretches[shape] = counts
             except ModelError as error:
                 outcomes[shape] = error
         return stretches.get(shape)
 
     while len(outcomes) < _MAX_TRIALS:
-        shape = next((shape for shape in _candidates(met) if shape not in outcomes), None)
+        # A trial may fail before it meets any data, so the other data's sizes are the last resort.
+        pools = [met] if stretches else [met, met | dict.fromkeys(data_shapes)]
+        untried = (shape for pool in pools for shape in _candidates(pool) if shape not in outcomes)
+        shape = next(untried, None)
         if shape is None or attempt(shape, met) == (0, 0):
             break
     declare = f"declare it, as in var {name}[n]"
     if not stretches:
         # The trial that came furthest found the model's real fault.
         errors = [error for error in outcomes.values() if isinstance(error, ModelError)]
+        if not errors:
+            raise ShapeError(f"no shape of {name} fits all that it meets", declare, span)
         furthest = max(errors, key=lambda error: error.span.stop if error.span else 0)
         if isinstance(furthest, ShapeError):
             furthest.hint = f"no shape of {name} fits all that it meets; check the data, or {declare}"
@@ -109,8 +115,11 @@ def _candidates(met: dict[Shape, None]) -> Iterator[Shape]:
     yield from product(sizes, repeat=2)
 
 
-def _stretches(model: Model) -> tuple[int, int]:
-    """How often the variable is repeated to fill an array of data, and how often the reverse happens."""
+def _stretches(model: Model, tried: Shape) -> tuple[int, int] | None:
+    """How often the variable is repeated to fill an array of data, and how often the reverse happens.
+
+    None where broadcasting would only hide data of the wrong length.
+    """
     meetings: list[tuple[tuple[Expression, ...], Shape]]
     meetings = [((rule.left, rule.right), rule.shape) for rule in model.constraints]
     meetings += [
@@ -125,4 +134,6 @@ def _stretches(model: Model) -> tuple[int, int]:
         if any(side.is_constant and side.shape for side in sides):
             variable += any(not side.is_constant and side.shape != shape for side in sides)
             data += any(side.is_constant and side.shape not in ((), shape) for side in sides)
-    return variable, data
+    meets_matrix = any(side.is_constant and side.ndim > 1 for sides, _ in meetings for side in sides)
+    hides_a_clash = (variable and not tried) or (data and len(tried) > 1 and not meets_matrix)
+    return None if hides_a_clash else (variable, data)

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import os
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from optdsl.data.contents import opened, read_text
 from optdsl.errors import ModelError
 from optdsl.expressions import Literal, Values
 from optdsl.language.files import Files
@@ -21,11 +18,6 @@ class Input(NamedTuple):
     keyword: str | None  # data or param; None for a name that is only used
     axes: int | None  # as declared
     is_optional: bool  # it has a default, or is a size that the data give
-
-
-def read_model(path: str | os.PathLike[str]) -> str:
-    with opened(Path(os.path.expanduser(path))) as (stream, _):
-        return read_text(stream, os.fspath(path)).decode()
 
 
 def inputs(text: str, file: str = "<model>") -> dict[str, Input]:

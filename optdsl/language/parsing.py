@@ -100,7 +100,7 @@ def _stray(requirement: Requirement, constraining: bool, text: str) -> slips.Dia
     written = text[(requirement.label or formula).start : formula.stop]
     if re.fullmatch(r"[\w.]+\.(opt|txt)|[\w./]*/\w+\.opt", written) and written == text.strip():
         return "this is a file's name, not a model", "read a model file with optdsl.load(path)"
-    word = re.match(r"\w*", written)
+    word = re.match(r"s\.t\b|\w*", written, re.IGNORECASE)
     if word and not constraining and (meant := slips.keyword_meant(word[0])):
         return f"{word[0]} is not a keyword", f"write {meant}"
     if compares:

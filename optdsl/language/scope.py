@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from optdsl.data import Labelled, Table
+from optdsl.data import Labelled
 from optdsl.errors import DataError, ModelError, ParseError, ShapeError, did_you_mean, located
-from optdsl.expressions import FUNCTIONS, Data, Expression, Literal, Parameter, Variable
+from optdsl.expressions import FUNCTIONS, Data, Expression, Literal, Parameter, Variable, as_expression
 from optdsl.expressions.values import dimensions
 from optdsl.language import slips
 from optdsl.language.files import Files, one_value
@@ -86,7 +86,7 @@ class Scope(Formulas):
             return None
         if self._is_bound(name):
             value = self._bound(node)
-            is_number = isinstance(value, Data) and not value.shape
+            is_number = id(value) not in self.borrowed and not value.shape
             self.values[name] = self._parameter(node, value) if is_number else value
         elif name in CONSTANTS:
             self.values[name] = Literal(CONSTANTS[name])
@@ -96,7 +96,7 @@ class Scope(Formulas):
 
     def _hint_for_name(self, name: str) -> str:
         for owner, value in self.values.items():
-            if isinstance(table := getattr(value, "source", None), Table) and name in table.names:
+            if isinstance(value, Data) and name in (value.columns or ()):
                 return f'the column of {owner} is {owner}.{name}, and its name is "{name}" in quotes'
         if name in FUNCTIONS:
             return f"{name} is a function: write {name}(...)"
@@ -113,6 +113,11 @@ class Scope(Formulas):
         if isinstance(value, Expression):
             self.borrowed.add(id(value))
             return value
+        is_data = name.value in self.declared and self.declared[name.value].keyword == "data"
+        if isinstance(value, int | float | complex | str | np.number) and not is_data:
+            if value != value:
+                raise DataError(f"{name.value} is NaN", "give it a number", self.span(name))
+            return self.apply(self.span(name), as_expression, value)
         return self._data(name, value)
 
     def _data(self, name: Node, source: Any) -> Expression:

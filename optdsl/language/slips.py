@@ -36,7 +36,7 @@ _CHARACTERS = {
 _STATEMENT_WORDS = {
     "minimize": "min minimise minimum argmin objective",
     "maximize": "max maximise maximum argmax",
-    "subject to": "st subject subj such where constraints constraint subject_to subjectto",
+    "subject to": "s.t st subject subj such where constraints constraint subject_to subjectto",
     "var": "variable variables vars",
     "param": "parameter parameters params const constant",
 }

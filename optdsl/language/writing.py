@@ -69,7 +69,7 @@ class _Writer:
                 if name is None and same in arrays:
                     self._names[id(node)] = arrays[same]
                     continue
-                name = arrays[same] = name or self._fresh("A" if node.ndim > 1 else "b")
+                name = arrays[same] = name or self._fresh(f"data{len(arrays) + 1}")
                 if node.name is not None or _inline(node) is None:
                     self.bindings[name] = node.source
             elif isinstance(node, Call) and name is None:

@@ -74,12 +74,24 @@ def to_json(value: Any) -> str:
 
 
 def result_json(result: Result) -> str:
-    arrays: dict[str, Any] = {"variables": result.variables, "duals": result.duals}
+    arrays: dict[str, Any] = {"variables": result.variables, "duals": _duals(result)}
     complex_names = {
         kind: [str(name) for name, value in named.items() if np.iscomplexobj(value)]
         for kind, named in arrays.items()
     }
     return to_json(summary(result) | arrays | {"complex": complex_names})
+
+
+def _duals(result: Result) -> dict[str, Array]:
+    """One array a name. Those of a family whose members differ in shape are name/0, name/1, ..."""
+    arrays = {}
+    for name, dual in result.duals.items():
+        arrays |= (
+            {f"{name}/{k}": part for k, part in enumerate(dual)}
+            if isinstance(dual, list)
+            else {str(name): dual}
+        )
+    return arrays
 
 
 def _plain(value: Any) -> Any:
@@ -112,7 +124,7 @@ def _read_json(path: Path) -> Saved:
 
 
 def _write_npz(result: Result, path: Path) -> None:
-    duals = {f"{_DUAL}{name}": value for name, value in result.duals.items()}
+    duals = {f"{_DUAL}{name}": value for name, value in _duals(result).items()}
     # Not numpy.savez, whose own arguments would clash with a variable named `file`.
     with zipfile.ZipFile(path, "w") as archive:
         for name, value in (result.variables | duals | {_SUMMARY: to_json(summary(result))}).items():

@@ -1,0 +1,69 @@
+"""A result in a few lines."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from optdsl.arrays import Array
+from optdsl.expressions import Values
+from optdsl.expressions.labels import Labels, axis_labels, class_labels
+from optdsl.result import Result
+from optdsl.status import Status
+
+_MAX_ENTRIES = 20  # of one variable
+_MAX_LABEL = 40
+
+
+def report(result: Result) -> str:
+    values = Values(result.given)
+    facts = [("status", str(result.status)), ("objective", f"{result.objective:.10g}")]
+    if math.isfinite(result.gap):
+        facts.append(("gap", f"{result.gap:.1e} ({result.certificate})"))
+    if result.model.constraints and math.isfinite(result.residual):
+        facts.append(("violation", f"{result.residual:.1e}"))
+    iterations = f"{result.iterations:,} iteration{'s' * (result.iterations != 1)}"
+    facts += [("solver", f"{result.solver}, {iterations}"), ("time", f"{result.seconds:.3g} s")]
+    for words, (negative, positive) in class_labels(result.model, values).items():
+        if (negative, positive) != ("-1", "1"):
+            facts.append(("classes", f"{words} is +1 for {_shown(positive)}, -1 for {_shown(negative)}"))
+    if result.message:
+        facts.append(("note", result.message))
+    lines = [f"{name:<10} {text}" for name, text in facts]
+    if result.status in (Status.INFEASIBLE, Status.UNBOUNDED):
+        return "\n".join(lines)  # the point is no answer
+    labels = axis_labels(result.model, values)
+    scalars = [(name, value) for name, value in result.variables.items() if not np.ndim(value)]
+    for name, value in result.variables.items():
+        if np.ndim(value):
+            lines += ["", *_entries(name, value, labels[name])]
+    if scalars:
+        lines += ["", *(f"{name} = {value + 0:.6g}" for name, value in scalars)]
+    return "\n".join(lines)
+
+
+def _shown(label: str) -> str:
+    label = label if label.isprintable() else repr(label)
+    return label if len(label) <= _MAX_LABEL else label[: _MAX_LABEL - 3] + "..."
+
+
+def _entries(name: str, value: Array, labels: tuple[Labels | None, ...]) -> Iterator[str]:
+    entries = value.reshape(-1)
+    chosen = np.flatnonzero(entries)
+    heading = f"{name}{list(value.shape)}: {len(chosen):,} nonzero"
+    if len(chosen) > _MAX_ENTRIES:
+        heading += f"; the {_MAX_ENTRIES} largest (--out saves all)"
+        chosen = chosen[np.argsort(-np.abs(entries[chosen]), kind="stable")[:_MAX_ENTRIES]]
+    yield heading
+    places = []
+    for position in chosen:
+        index = np.unravel_index(position, value.shape)
+        place = ", ".join(
+            _shown(along[k]) if along else str(k) for along, k in zip(labels, index, strict=True)
+        )
+        places.append(place if any(labels) else f"{name}[{place}]")
+    width = max(map(len, places), default=0)
+    for place, entry in zip(places, entries[chosen], strict=True):
+        yield f"  {place:<{width}}  {entry: .6g}"
