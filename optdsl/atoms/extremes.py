@@ -110,7 +110,8 @@ class Linf(OfModulus, Reduction):
     axis: int | None = None
 
     def value(self, x: Any) -> Array:
-        return Max(self.axis).value(abs(sparse_or_numeric(x))) if np.prod(x.shape) else L1(self.axis).value(x)
+        x = sparse_or_numeric(x)
+        return Max(self.axis).value(abs(x)) if np.prod(x.shape) else L1(self.axis).value(x)
 
 
 def _extreme(within: type[Max], between: type[Maximum], operands: tuple[Any, ...], axis: Any) -> Expression:
