@@ -127,7 +127,7 @@ class Encoding(Learning):
 def _labels(value: Any) -> Array:
     if isinstance(value, Table) and value.shape[1] == 1:
         return value.column(value.names[0])
-    if isinstance(value, Table | Operator | list) or sp.issparse(value):
+    if value is None or isinstance(value, Table | Operator | list) or sp.issparse(value):
         value = numeric(value)
     labels = np.asarray(value)
     return labels[:, 0] if labels.shape[1:] == (1,) else labels

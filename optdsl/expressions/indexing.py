@@ -119,7 +119,10 @@ class Index(Moving):
 
     @classmethod
     def shape(cls, target: Expression, key: Expression) -> Shape:
-        items = Values().stored(key)
+        # Written-out sums index thousands of times, nearly always by plain numbers and slices.
+        items = tuple(item.value if isinstance(item, Literal) else None for item in key.args)
+        if not all(type(item) in (int, slice) for item in items):
+            items = Values().stored(key)
         data = target.args[0] if isinstance(target, Parameter) else target
         if any(isinstance(item, str) for item in items) or getattr(data, "is_uneven", False):
             return super().shape(target, key=key)

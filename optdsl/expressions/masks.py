@@ -1,4 +1,4 @@
-"""Comparisons of data inside a formula, which give masks: X[T.train == "T"]."""
+"""Comparisons of data inside a formula, which give masks: X[T.site == "Oslo"]."""
 
 from __future__ import annotations
 
@@ -34,6 +34,9 @@ class Comparison(Function):
 
     def value(self, a: Any, b: Any) -> Array:
         a, b = (np.asarray(side) if isinstance(side, str | np.ndarray) else numeric(side) for side in (a, b))
+        if {a.dtype.kind, b.dtype.kind} == {"U", "b"}:
+            hint = "such a column is a mask already: write X[T.train], or X[T.train == False] for the rest"
+            raise DataError("text is compared with a column of true and false", hint)
         if (a.dtype.kind == "U") != (b.dtype.kind == "U"):
             raise DataError(
                 "text is compared with numbers", "put quotes around text, and none around numbers"

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import re
+import sys
+from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
+from optdsl.codegen.cache import directory
 from optdsl.errors import ParseError, Span, located
 from optdsl.language import slips
 from optdsl.language.layout import arranged
@@ -23,7 +26,12 @@ def _parser() -> Any:
     # A wheel holds the grammar inside the package; a checkout holds it beside the package.
     folder = package / "grammar" if (package / "grammar").is_dir() else package.parent / "grammar"
     grammar = (folder / "optdsl.lark").read_text(encoding="utf-8")
-    return Lark(grammar, parser="lalr", lexer="basic", transformer=TreeBuilder())
+    # Building the tables takes far longer than reading them. Lark rebuilds a stale or damaged file.
+    tables: str | bool = False
+    with suppress(OSError):
+        directory().mkdir(mode=0o700, parents=True, exist_ok=True)
+        tables = str(directory() / f"grammar.{sys.implementation.cache_tag}.lalr")
+    return Lark(grammar, parser="lalr", lexer="basic", transformer=TreeBuilder(), cache=tables)
 
 
 def normalized(text: str) -> str:

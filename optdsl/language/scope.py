@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import unicodedata
 from collections.abc import Mapping
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -79,7 +80,7 @@ class Scope(Formulas):
         name = node.value
         if name in self.declared:
             return self._declare(self.declared[name], node)
-        for item in self._sized_by.get(name, ()):
+        for item in self._sized_by.get(name, ()) if self._is_new_size(node) else ():
             if item.name.value not in self._underway and name not in self.values:
                 self.named(item.name)
         if name in self.values:
@@ -222,7 +223,10 @@ class Scope(Formulas):
             with located(self.span(default)):
                 return self._data(item.name, one_value(contents, declared=name))
         value = self.formula(default)
-        return self._data(item.name, value.source) if isinstance(value, Data) and not value.psd else value
+        if isinstance(value, Data):  # a node of its own, to carry this name and this declaration's shape
+            value = copy(value)
+            value.name, value.span = name, self.span(item.name)
+        return value
 
     def _unstated(self, item: Declaration) -> Expression:
         """A name with no binding and no value of its own: the X of `data X, y = load(...)`, or a size."""

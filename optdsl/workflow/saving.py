@@ -84,7 +84,7 @@ def result_json(result: Result) -> str:
 
 def _duals(result: Result) -> dict[str, Array]:
     """One array a name. Those of a family whose members differ in shape are name/0, name/1, ..."""
-    arrays = {}
+    arrays: dict[str, Array] = {}
     for name, dual in result.duals.items():
         arrays |= (
             {f"{name}/{k}": part for k, part in enumerate(dual)}

@@ -112,6 +112,11 @@ def test_a_declared_vector_takes_a_row_or_column(column):
     assert objective(model, x) == pytest.approx(FIT)
 
 
+def test_data_may_be_given_by_other_data():
+    text = "data A[m, n], b[m], c = b, d[m] = A[:, 0]\nvar x[n]\nminimize sumsq(A@x - c) + 0*sum(d)"
+    assert objective(build_model(text, {"A": A, "b": b[:, None], "m": 5}), x) == pytest.approx(FIT)
+
+
 def test_traits_and_starts():
     text = "data Q[n, n] psd\nvar P[n, n] symmetric, z[n + 1] complex, c[2] = [500, 1e-4]\nminimize sum(c)"
     names = build_model(text, {"Q": np.eye(2)}).names
