@@ -37,11 +37,7 @@ class Groups:
 
     @staticmethod
     def along(shape: Shape, axis: int | tuple[int, ...] | None) -> Groups:
-        axes = reduced_axes(len(shape), axis)
-        kept = [k for k in range(len(shape)) if k not in axes]
-        members = np.arange(math.prod(shape)).reshape(shape).transpose([*kept, *axes]).reshape(-1)
-        size = math.prod(shape[k] for k in axes)
-        return Groups(members, size * np.arange(math.prod(shape[k] for k in kept) + 1))
+        return Lines(shape, reduced_axes(len(shape), axis))
 
     def __len__(self) -> int:
         return len(self.starts) - 1
@@ -75,6 +71,29 @@ class Groups:
         ends = np.cumsum(sizes)
         places = np.arange(sizes.sum()) + np.repeat(self.starts[groups] - (ends - sizes), sizes)
         return Groups.from_sizes(self.members[places], sizes)
+
+
+class Lines(Groups):
+    """The groups that a reduction over `axes` makes. Its index arrays, as large as the operand, are lazy."""
+
+    shape: Shape
+    axes: tuple[int, ...]
+    are_disjoint = True
+
+    def __init__(self, shape: Shape, axes: tuple[int, ...]) -> None:
+        vars(self).update(shape=shape, axes=axes)
+
+    def __len__(self) -> int:
+        return math.prod(size for k, size in enumerate(self.shape) if k not in self.axes)
+
+    @cached_property
+    def members(self) -> Array:  # type: ignore[override]
+        order = [*(k for k in range(len(self.shape)) if k not in self.axes), *self.axes]
+        return np.arange(math.prod(self.shape)).reshape(self.shape).transpose(order).reshape(-1)
+
+    @cached_property
+    def starts(self) -> Array:  # type: ignore[override]
+        return math.prod(self.shape[k] for k in self.axes) * np.arange(len(self) + 1)
 
 
 class Norm(Atom):
