@@ -86,6 +86,8 @@ class Function:
                 raise ModelError(
                     f"the {name} of {cls.name} cannot depend on a variable", "use data or a param"
                 )
+            if setting.is_complex and not (cls.takes_complex or cls.raw):
+                raise ModelError(f"the {name} of {cls.name} must be real", "use real(...) or abs(...) first")
             if name in cls.structural:
                 setting = Literal(whole_numbers(setting, f"the {name} of {cls.name}"))
             settings[name] = setting

@@ -43,6 +43,7 @@ DATA = {
         ("minimize sumsq(drop(T, kind)@x)", "kind", "in quotes"),
         ("minimize sumsq(A.T@x)", "A.T@x", "try A"),
         ("minimize sumsq(A@x - b[:, None])", "A@x - b[:, None]", "[:, 0]"),
+        ("minimize sum(x^1j)", "x^1j", "real(...)"),
         ("minimize x[2]", "x[2]", "start at 0"),
         ("minimize 2*x", "2*x", "sum(...)"),
         ("minimize sum(x)\nmaximize sum(x)", "maximize", "add the two"),
