@@ -19,7 +19,12 @@ def make_plan(composite: Composite, request: Request, ask_all: bool = False) -> 
             try:
                 able.append(kind(composite, request.for_solver(kind.name, kind.choices)))
             except Refusal as refusal:
-                refusals[kind.name] = refusal
+                refusals.setdefault(kind.name, refusal)
+    # Methods may share a name. The cheapest that has the options given stands for it.
+    able.sort(key=lambda s: (len(request.options.keys() - s.choices.keys()), s.seconds))
+    able = list({solver.name: solver for solver in reversed(able)}.values())[::-1]
+    for solver in able:
+        refusals.pop(solver.name, None)
     if request.solver in refusals:
         others = [solver.name for solver in able] if ask_all else _eligible(composite, request)
         hint = f"use {' or '.join(others)}, or leave the choice to auto" if others else None
@@ -51,7 +56,7 @@ def _eligible(composite: Composite, request: Request) -> list[str]:
 
 
 def _check_names(request: Request) -> None:
-    names = ["auto", *(kind.name for kind in SOLVERS)]
+    names = ["auto", *dict.fromkeys(kind.name for kind in SOLVERS)]
     if request.solver not in names:
         hint = did_you_mean(str(request.solver), names) or f"choose from {', '.join(names)}"
         raise ModelError(f"there is no solver {request.solver!r}", hint)
