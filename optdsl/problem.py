@@ -144,6 +144,7 @@ def run(plan: Plan, start: Any, driver: Driver) -> Result:
         message="; ".join(filter(None, [verdict.message, *driver.notes])),
         model=form.model,
         given=tuple((node, form.values.stored(node)) for node in form.model.parameters.values()),
+        seed=plan.request.seed,
     )
 
 

@@ -28,6 +28,7 @@ class Result:
     message: str  # why the model is infeasible or unbounded, or what else there is to know
     model: Model = field(repr=False)
     given: tuple[tuple[Expression, Any], ...] = field(repr=False)  # the params' values in this solve
+    seed: int = 0
 
     def __getitem__(self, key: str | Expression) -> Array:
         """A variable, or any named or given expression, at the solution."""
@@ -40,4 +41,4 @@ class Result:
                 raise ModelError(f"the model has no name {key!r}", hint)
             key = self.model.names[key]
         solution = [(variable, self.variables[variable.name]) for variable in self.model.variables]
-        return Values([*self.given, *solution]).numeric(key)
+        return Values([*self.given, *solution], self.seed).numeric(key)

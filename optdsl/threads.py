@@ -36,9 +36,11 @@ def shares(count: int, work: float = float("inf"), least: float = 1.0) -> list[t
 def in_parallel(task: Callable[..., Any], arguments: list[Any]) -> list[Any]:
     """[task(*each) for each in arguments], all at once. It pays for kernels, which release the GIL."""
     others = [_workers(os.getpid()).submit(task, *each) for each in arguments[1:]]
+    token = _allowed.set(1 if others else _allowed.get())  # a task does not split again
     try:
         return [task(*arguments[0]), *(other.result() for other in others)]
     finally:
+        _allowed.reset(token)
         wait(others)  # no kernel may outlive the call and go on writing
 
 

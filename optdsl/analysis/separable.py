@@ -136,16 +136,21 @@ class Separable:
             free[grouped.groups.members] = False
         return free
 
-    def is_resting(self, x: Array) -> Array:
-        """Entries at a bound or at the centre of their cost, where most of a sparse solution stays."""
-        resting = (
-            (x == self.lower) | (x == self.upper) if self.is_bounded else np.zeros(self.size, dtype=bool)
-        )
-        for cost in self.entry_costs:
-            resting |= (x == cost.shift) & (cost.weights > 0)
-        for grouped in self.group_costs:
-            resting[grouped.groups.members] |= (grouped.sizes(x) == 0)[grouped.groups.owner]
-        return resting
+    def pressures(self, x: Array, v: Array) -> Array:
+        """For each of `blocks`, by how much the pull v exceeds what holds it at rest; negative if less.
+
+        A block rests at a bound or a kink, where most of a sparse solution stays. Others get infinity.
+        """
+        low, high = self.entry_slopes(x)
+        pressures = np.where(low < high, np.maximum(v - high, low - v), math.inf)
+        if not self.group_costs:
+            return pressures
+        excess, grouped = v - np.minimum(np.maximum(v, low), high), []
+        for cost in self.group_costs:
+            pull = cost.norm.dual_sizes(excess[cost.groups.members] / cost.scale, cost.groups)
+            grouped.append(np.where(cost.sizes(x) > 0, math.inf, pull - cost.weights))
+        first_alone = self.blocks.starts[sum(map(len, grouped))]
+        return np.concatenate([*grouped, pressures[self.blocks.members[first_alone:]]])
 
     def entry_slopes(self, x: Array, bounded: bool = True) -> tuple[Array, Array]:
         """Each entry's interval of subgradients, without its group's share."""

@@ -11,6 +11,8 @@ import numpy as np
 from optdsl.analysis import Point, Separable
 from optdsl.arrays import EPSILON, Array, equals, spread, take
 
+_SCREENED_FROM = 4000  # entries
+
 
 def loss_gap(point: Point, scale: float, move: Array | None) -> tuple[float, bool]:
     """The losses' gap at the dual point scale * (gradient + Hessian @ move), and whether it is exact.
@@ -82,7 +84,24 @@ class PenaltyDual:
             rigid[cost.groups.members] &= cost.weights[cost.groups.owner] == 0
         return rigid
 
+    @cached_property
+    def _idle_pulls(self) -> tuple[Array, Array]:
+        """The pulls under which an entry at zero has no gap, however they are shrunk."""
+        low, high = self.penalty.entry_slopes(np.zeros(self.penalty.size))
+        return np.where((low <= 0) & (high >= 0), low, math.inf), high
+
     def fit(self, x: Array, v: Array, at_most: float = 1.0) -> Fit:
+        """The scale is never above `at_most`."""
+        if len(x) > _SCREENED_FROM and self.can_shrink and not self.penalty.group_costs:
+            low, high = self._idle_pulls
+            index = np.flatnonzero((x != 0) | (v < low) | (v > high))
+            if 2 * len(index) < len(x):
+                fit, excess = PenaltyDual(self.penalty.restricted(index))._fit(x[index], v[index], at_most), 0 * x
+                excess[index] = fit.excess
+                return fit._replace(excess=excess)
+        return self._fit(x, v, at_most)
+
+    def _fit(self, x: Array, v: Array, at_most: float) -> Fit:
         penalty, low, high = self.penalty, self.low, self.high
         own, ratio, gap = v, 1 / at_most if at_most else math.inf, 0.0
         if penalty.group_costs:

@@ -18,7 +18,7 @@ _MAX_LABEL = 40
 
 
 def report(result: Result) -> str:
-    values = Values(result.given)
+    values = Values(result.given, result.seed)
     facts = [("status", str(result.status)), ("objective", f"{result.objective:.10g}")]
     if math.isfinite(result.gap):
         facts.append(("gap", f"{result.gap:.1e} ({result.certificate})"))

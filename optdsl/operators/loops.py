@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from optdsl.arrays import Array
-from optdsl.codegen import kernel, vector_kernel
+from optdsl.codegen import kernel, prefetch, vector_kernel
 
 _TILE = 32  # rows transposed together, so that whole cache lines are written
 
@@ -29,9 +31,9 @@ def add_lines(data: Array, indices: Array, starts: Array, x: Array, out: Array) 
 @vector_kernel
 def row_dots(matrix: Array, x: Array, out: Array) -> None:
     for i in range(len(out)):
-        total = 0.0
+        total = x.dtype.type(0)
         for j in range(len(x)):
-            total += matrix[i, j] * x[j]
+            total += x.dtype.type(matrix[i, j]) * x[j]
         out[i] = total
 
 
@@ -41,7 +43,7 @@ def add_rows(matrix: Array, x: Array, out: Array) -> None:
         amount = x[i]
         if amount != 0:
             for j in range(len(out)):
-                out[j] += amount * matrix[i, j]
+                out[j] += amount * x.dtype.type(matrix[i, j])
 
 
 @kernel
@@ -53,11 +55,17 @@ def copy_rows(matrix: Array, index: Array, scale: Array, out: Array) -> None:
 
 
 @kernel
-def copy_columns(matrix: Array, index: Array, scale: Array, out: Array) -> None:
-    for first in range(0, len(scale), _TILE):
+def copy_columns(matrix: Array, index: Array, scale: Array, out: Array, start: int, stop: int) -> None:
+    stride = matrix.strides[0] // matrix.itemsize
+    for first in range(start, stop, _TILE):
+        last = min(first + _TILE, stop)
         for k in range(len(index)):
-            source = index[k]
-            for i in range(first, min(first + _TILE, len(scale))):
+            source, soon = index[k], min(k + 8, len(index) - 1)
+            # Each cache line is asked for once: here if it starts a line, or if the next is far away.
+            if k % 8 == 0 or index[soon] > source + np.uint64(16):
+                for i in range(first, last):
+                    prefetch(matrix, i * stride + np.int64(index[soon]))
+            for i in range(np.uint64(first), np.uint64(last)):
                 out[k, i] = scale[i] * matrix[i, source]
 
 
@@ -80,34 +88,30 @@ def copy_lines(
 
 
 @kernel
-def find_columns(
-    indices: Array, starts: Array, place: Array, found: Array, row_ends: Array, counts: Array
-) -> None:
-    """List the CSR entries whose column has a place. There is no branch, since it would be mispredicted."""
-    total, absent = 0, len(counts)
-    for i in range(len(row_ends)):
-        for p in range(starts[i], starts[i + 1]):
-            found[total] = p
-            total += place[indices[p]] != absent
-        row_ends[i] = total
-    for q in range(total):
-        counts[place[indices[found[q]]]] += 1
+def find_columns(indices: Array, wanted: Array, first: int, last: int, found: Array) -> int:
+    """List the CSR entries in a wanted column. There is no branch, since it would be mispredicted."""
+    total = np.uint64(0)
+    for p in range(np.uint64(first), np.uint64(last)):
+        found[total] = p
+        total += np.uint64(wanted[indices[p]])
+    return int(total)
 
 
 @kernel
-def transpose_found(
-    data: Array,
-    indices: Array,
-    place: Array,
-    found: Array,
-    row_ends: Array,
-    scale: Array,
-    new: Array,
-    rows: Array,
-    cursors: Array,
-) -> None:
-    for i in range(len(row_ends)):
-        for q in range(row_ends[i - 1] if i else row_ends[0] - row_ends[0], row_ends[i]):
-            k = place[indices[found[q]]]
-            new[cursors[k]], rows[cursors[k]] = scale[i] * data[found[q]], i
-            cursors[k] += 1
+def count_found(indices: Array, place: Array, found: Array, counts: Array) -> None:
+    for p in found:
+        counts[place[indices[p]]] += 1
+
+
+@kernel
+def transpose_found(source: Array, place: Array, found: Array, row: int, scale: Array, target: Array) -> None:
+    """`row` is that of the first entry. The target's last array holds where each column goes on."""
+    data, indices, starts = source
+    new, rows, cursors = target
+    for p in found:
+        while p >= starts[row + 1]:
+            row += 1
+        k = place[indices[p]]
+        q = cursors[k]
+        new[q], rows[q] = scale[row] * data[p], row
+        cursors[k] += 1

@@ -42,10 +42,10 @@ class Matrix(Operator):
         product = storage.product(self.entries, y, transposed=True)
         return product + self.right @ (self.left.T @ y) if self.rank else product
 
-    def columns(self, index: Array, scale: Array = 1.0, dtype: Any = float) -> Matrix:
+    def columns(self, index: Array, scale: Array = 1.0, dtype: Any = float, out: Array = None) -> Matrix:
         """The columns, stored one after another; optionally with rows scaled, and in single precision."""
         left = self.left * (scale if is_scalar(scale) else scale[:, None])
-        return Matrix(storage.gather_columns(self.entries, index, scale, dtype), left, self.right[index])
+        return Matrix(storage.gather_columns(self.entries, index, scale, dtype, out), left, self.right[index])
 
     def write_columns(self, index: Array, out: Array) -> None:
         if self.is_sparse or self.rank:

@@ -6,15 +6,18 @@ Small matrices, and products that BLAS does well, stay in NumPy and SciPy and ne
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
+from optdsl import threads
 from optdsl.arrays import Array, equals, is_scalar, spread, take
 from optdsl.operators import loops
 
 _COMPILED_FROM = 200_000  # entries
+_THREAD_SHARE = 150_000  # entries for which it pays to wake a thread
 _CHUNK = 2**20  # entries that are copied at a time
 
 
@@ -36,24 +39,50 @@ def product(entries: Array, x: Array, transposed: bool = False) -> Array:
     if sp.issparse(entries):
         if x.ndim > 1 or x.dtype != float or not _is_compiled(entries):
             return (entries.T if transposed else entries) @ x
-        out = np.zeros(entries.shape[transposed])
-        loop = loops.line_dots if (entries.format == "csr") != transposed else loops.add_lines
-        loop(*compressed(entries), np.ascontiguousarray(x), out)
-        return out
+        return _sparse_product(entries, np.ascontiguousarray(x), transposed)
     matrix = entries.T if transposed else entries
     if entries.dtype.char in "dD" or entries.size < _COMPILED_FROM:
         return matrix @ x
     # NumPy would cast the whole matrix first.
     if x.ndim == 1 and x.dtype == float and _is_compiled(entries):
-        out, by_rows = np.zeros(len(matrix)), _is_by_rows(matrix)
-        (loops.row_dots if by_rows else loops.add_rows)(
-            matrix if by_rows else matrix.T, np.ascontiguousarray(x), out
-        )
-        return out
+        return dense_product(matrix, np.ascontiguousarray(x))
     return np.concatenate([matrix[rows] @ x for rows in row_chunks(*matrix.shape)])
 
 
-def _is_by_rows(dense: Array) -> bool:
+def dense_product(matrix: Array, x: Array) -> Array:
+    """matrix @ x for entries of any real type, in the precision of x."""
+    if is_by_rows(matrix):
+        out, parts = np.empty(len(matrix), x.dtype), threads.shares(len(matrix), matrix.size / 8, _THREAD_SHARE)
+        threads.in_parallel(loops.row_dots, [(matrix[a:b], x, out[a:b]) for a, b in parts])
+        return out
+    parts = threads.shares(len(x), len(matrix) * np.count_nonzero(x) / 8, _THREAD_SHARE)
+    outs = np.zeros((len(parts), len(matrix)), x.dtype)
+    tasks = [(matrix.T[a:b], x[a:b], out) for (a, b), out in zip(parts, outs, strict=True)]
+    threads.in_parallel(loops.add_rows, tasks)
+    return outs.sum(axis=0)
+
+
+def _sparse_product(entries: Array, x: Array, transposed: bool) -> Array:
+    data, indices, starts = compressed(entries)
+    size, parts = entries.shape[transposed], _line_shares(starts)
+    if (entries.format == "csr") != transposed:
+        out = np.empty(size)
+        threads.in_parallel(loops.line_dots, [(data, indices, starts[a : b + 1], x, out[a:b]) for a, b in parts])
+        return out
+    outs = [np.zeros(size) for _ in parts]
+    tasks = [(data, indices, starts[a : b + 1], x[a:b], out) for (a, b), out in zip(parts, outs, strict=True)]
+    threads.in_parallel(loops.add_lines, tasks)
+    return sum(outs[1:], outs[0])
+
+
+def _line_shares(starts: Array) -> list[tuple[int, int]]:
+    """Runs of lines that hold about as many entries each, one a thread."""
+    parts = threads.shares(int(starts[-1]), int(starts[-1]), _THREAD_SHARE)
+    edges = [0, *(int(np.searchsorted(starts, starts.dtype.type(a))) for a, _ in parts[1:]), len(starts) - 1]
+    return list(pairwise(edges))
+
+
+def is_by_rows(dense: Array) -> bool:
     return abs(dense.strides[0]) >= abs(dense.strides[1])
 
 
@@ -64,41 +93,68 @@ def gather_columns(
     height, count = entries.shape[0], len(index)
     if sp.issparse(entries):
         if _is_compiled(entries):
-            return _gather_sparse(entries, index, spread(scale, height), dtype)
+            gather = _gather_from_columns if entries.format == "csc" else _gather_from_rows
+            return gather(entries, index, spread(scale, height), dtype)
         return scale_rows(entries[:, index].tocsc(), scale).astype(dtype, copy=False)
     out = np.empty((height, count), dtype, order="F") if out is None else out
     if not _is_compiled(entries):
         return np.multiply(
             entries[:, index], scale if is_scalar(scale) else scale[:, None], out=out, dtype=float
         )
-    by_rows = _is_by_rows(entries)
-    loop = loops.copy_columns if by_rows else loops.copy_rows
-    loop(entries if by_rows else entries.T, index.astype(np.uintp), spread(scale, height), out.T)
+    index, scale, target = index.astype(np.uintp), spread(scale, height), out.T
+    if is_by_rows(entries):
+        parts = threads.shares(height, 8 * out.size, _THREAD_SHARE)
+        threads.in_parallel(loops.copy_columns, [(entries, index, scale, target, a, b) for a, b in parts])
+    else:
+        parts = threads.shares(count, out.size / 2, _THREAD_SHARE)
+        threads.in_parallel(loops.copy_rows, [(entries.T, index[a:b], scale, target[a:b]) for a, b in parts])
     return out
 
 
-def _gather_sparse(entries: Array, index: Array, scale: Array, dtype: Any) -> Array:
-    buffers, width = compressed(entries), entries.shape[1]
-    if entries.format == "csc":
-        counts = entries.indptr[index + 1] - entries.indptr[index]
-    else:
-        place = np.full(width, len(index), dtype=np.uint32)
-        place[index] = np.arange(len(index))
-        found, row_ends = np.empty(entries.nnz + 1, buffers[2].dtype), np.empty(len(scale), buffers[2].dtype)
-        counts = np.zeros(len(index), dtype=np.intp)
-        loops.find_columns(*buffers[1:], place, found, row_ends, counts)
+def csc_of(height: int, data: Array, rows: Array, starts: Array) -> Array:
+    """A CSC array on these very buffers; SciPy's constructor would scan and might copy them."""
+    result = sp.csc_array((height, len(starts) - 1), dtype=data.dtype)
+    result.data, result.indices, result.indptr = data, rows, starts
+    return result
+
+
+def _empty_csc(height: int, counts: Array, dtype: Any) -> Array:
     total = int(counts.sum())
-    integer = np.int32 if max(total, len(scale)) < 2**31 else np.int64
-    result = sp.csc_array(
-        (len(scale), len(index)), dtype=dtype
-    )  # filled in place: the constructor would scan
-    result.data, result.indices = np.empty(total, dtype), np.empty(total, integer)
-    result.indptr = np.concatenate([[0], np.cumsum(counts)]).astype(integer)
-    if entries.format == "csc":
-        loops.copy_lines(*buffers, index.astype(np.uintp), scale, *compressed(result))
-    else:
-        data, rows, starts = compressed(result)
-        loops.transpose_found(*buffers[:2], place, found, row_ends, scale, data, rows, starts.copy())
+    integer = np.int32 if max(total, height) < 2**31 else np.int64
+    starts = np.concatenate([[0], np.cumsum(counts)]).astype(integer)
+    return csc_of(height, np.empty(total, dtype), np.empty(total, integer), starts)
+
+
+def _gather_from_columns(entries: Array, index: Array, scale: Array, dtype: Any) -> Array:
+    result = _empty_csc(len(scale), entries.indptr[index + 1] - entries.indptr[index], dtype)
+    (data, rows, starts), index = compressed(result), index.astype(np.uintp)
+    source = compressed(entries)
+    tasks = [(*source, index[a:b], scale, data, rows, starts[a : b + 1]) for a, b in _line_shares(starts)]
+    threads.in_parallel(loops.copy_lines, tasks)
+    return result
+
+
+def _gather_from_rows(entries: Array, index: Array, scale: Array, dtype: Any) -> Array:
+    """Transposes only the wanted columns. Each thread finds and then places the entries of its own rows."""
+    source = _, indices, starts = compressed(entries)
+    wanted, place = np.zeros(entries.shape[1], np.uint8), np.zeros(entries.shape[1], np.uint32)
+    wanted[index], place[index] = 1, np.arange(len(index))
+
+    def find(first: int, last: int) -> tuple[Array, Array]:
+        found, counts = np.empty(starts[last] - starts[first] + 1, starts.dtype), np.zeros(len(index), np.intp)
+        found = found[: loops.find_columns(indices, wanted, int(starts[first]), int(starts[last]), found)]
+        loops.count_found(indices, place, found, counts)
+        return found, counts
+
+    parts = _line_shares(starts)
+    finds = threads.in_parallel(find, parts)
+    result = _empty_csc(len(scale), sum(counts for _, counts in finds), dtype)
+    data, rows, cursors = compressed(result)
+    cursors, tasks = cursors[:-1].copy(), []
+    for (first, _), (found, counts) in zip(parts, finds, strict=True):
+        tasks.append((source, place, found, first, scale, (data, rows, cursors)))
+        cursors = cursors + counts.astype(cursors.dtype)
+    threads.in_parallel(loops.transpose_found, tasks)
     return result
 
 

@@ -44,7 +44,7 @@ class Saved:
 
 def summary(result: Result) -> dict[str, Any]:
     """All of a result but its arrays."""
-    model, values = result.model, Values(result.given)
+    model, values = result.model, Values(result.given, result.seed)
     labels = axis_labels(model, values)
     fields = (
         "objective",
@@ -150,7 +150,7 @@ def _as_text(cell: str) -> str:
 
 
 def _write_csv(result: Result, path: Path) -> None:
-    labels = axis_labels(result.model, Values(result.given))
+    labels = axis_labels(result.model, Values(result.given, result.seed))
     axes = max(1, *map(np.ndim, result.variables.values()))
     parts = ["value", "imaginary"][: 1 + any(map(np.iscomplexobj, result.variables.values()))]
     ending = [str(result.status), f"{FORMAT} {VERSION}"]

@@ -2,86 +2,165 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
+import scipy.sparse as sp
 
 from optdsl.analysis import Curvatures
 from optdsl.analysis.hessian import hessian
 from optdsl.arrays import Array
 from optdsl.operators import Matrix, Operator, join
+from optdsl.operators.storage import csc_of
 
 _ALWAYS_FITS = 2**22  # entries
-_SHARE = 0.25  # of a large dense design that may be copied
+_SHARE = 0.28  # of a large dense design that may be copied
 
 
 class Columns:
-    """`select` names the working set; the other methods then act on its columns, in that order."""
+    """`select` names the working set; the other methods then act on its columns, in that order.
+
+    They are the columns of `source` at `slots`. This base class reads the design in place.
+    """
 
     def __init__(self, design: Operator) -> None:
-        self.design = design
+        self.design = self.source = design
         self.height, self.width = design.shape
-        self._room = max(int(_SHARE * self.width), _ALWAYS_FITS // max(self.height, 1))
-        self._buffer: Array = None
         self._hessian: tuple[Curvatures | None, Array, Array] = (None, None, None)
-        self._forget()
-
-    def _forget(self) -> None:
-        self.held: Matrix | None = None
-        self._slot = np.full(self.width, -1)
 
     def select(self, index: Array) -> None:
-        self.index = index
-        new = index[self._slot[index] < 0]
-        count = 0 if self.held is None else self.held.shape[1]
-        if self.design.is_dense and count + len(new) > self._room:
-            self._forget()
-            if len(index) > self._room and 2 * len(index) < self.height:
-                return  # their Hessian is far smaller than they are, and the design can be read in place
-            new, count = index, 0
-        if len(new):
-            new = np.sort(new)
-            self._slot[new] = np.arange(count, count + len(new))
-            self.held = self._extended(new, count)
-        self.slots = self._slot[index]
+        self.index = self.slots = index
 
-    def _extended(self, new: Array, count: int) -> Matrix:
-        if not self.design.is_dense:
-            return join([*([self.held] if self.held else []), self.design.columns(new)], axis=1)
-        total = count + len(new)
-        if self._buffer is None or total > self._buffer.shape[1]:
-            self._buffer = None
-            self._buffer = np.empty((self.height, min(max(total, self._room), self.width)), order="F")
-        self.design.write_columns(new, self._buffer[:, count:total])
-        return Matrix(self._buffer[:, :total])
+    @property
+    def is_sparse(self) -> bool:
+        return isinstance(self.source, Matrix) and self.source.is_sparse
 
-    def _source(self) -> tuple[Operator, Array]:
-        return (self.design, self.index) if self.held is None else (self.held, self.slots)
+    @property
+    def has_factor(self) -> bool:
+        """False where the columns are too many to copy, and only their Hessian can be had."""
+        return True
 
     @property
     def stored(self) -> float:
         """How many entries the working set's columns hold."""
-        if self.held is not None and self.held.is_sparse:
-            return float(np.diff(self.held.entries.indptr)[self.slots].sum())
+        if isinstance(self.source, Matrix) and self.source.is_sparse:
+            return float(np.diff(self.source.entries.indptr)[self.slots].sum())
         return float(self.height * len(self.index))
 
+    def factor(self, count: int, scale: Array, dtype: Any) -> Matrix:
+        """The first `count` columns with their rows scaled. It may overwrite the factor before it."""
+        return self.source.matrix().columns(self.slots[:count], scale, dtype)
+
     def apply(self, step: Array) -> Array:
-        source, places = self._source()
-        full = np.zeros(source.shape[1])
-        full[places] = step
-        return source.apply(full)
+        full = np.zeros(self.source.shape[1])
+        full[self.slots] = step
+        return self.source.apply(full)
 
     def adjoint(self, y: Array) -> Array:
-        source, places = self._source()
-        return source.adjoint(y)[places]
+        return self.source.adjoint(y)[self.slots]
 
     def hessian(self, curvatures: Curvatures, chosen: Array, keep_sparse: bool = False) -> Array:
         """On some of the working set. Under the same curvatures, the last one is reused if it covers them."""
-        source, places = self._source()
         last, place, matrix = self._hessian
         if last is curvatures and np.all((known := place[self.index[chosen]]) >= 0):
             return matrix[np.ix_(known, known)]
-        matrix = hessian(source, places[chosen], curvatures, keep_sparse)
+        matrix = hessian(self.source, self.slots[chosen], curvatures, keep_sparse)
         if isinstance(matrix, np.ndarray):
             place = np.full(self.width, -1)
             place[self.index[chosen]] = np.arange(len(matrix))
             self._hessian = curvatures, place, matrix
         return matrix
+
+
+class Gathered(Columns):
+    """Copies each column once, when it is first needed. Buffers cost nothing until they are written."""
+
+    def __init__(self, design: Operator) -> None:
+        super().__init__(design)
+        self._entries, self._slot = np.empty(0, np.intp), np.full(self.width, -1)
+
+    def select(self, index: Array) -> None:
+        new = np.sort(index[self._slot[index] < 0])
+        self.source = self._with(new)
+        self._slot[new] = len(self._entries) + np.arange(len(new))
+        self._entries, self.index, self.slots = np.concatenate([self._entries, new]), index, self._slot[index]
+
+    def _with(self, new: Array) -> Operator:
+        """The columns held so far, followed by those at `new`."""
+        raise NotImplementedError
+
+
+class GatheredSparse(Gathered):
+    _buffers: tuple[Array, Array] = (np.empty(0), np.empty(0, np.int32))
+
+    def _with(self, new: Array) -> Operator:
+        if not len(new):
+            return self.source
+        added = self.design.columns(new)
+        added = Matrix(sp.csc_array(added.entries), added.left, added.right) if not added.is_sparse else added
+        if not len(self._entries):
+            return added
+        held = self.source.matrix()
+        old, fresh = held.entries, added.entries.tocsc()
+        if held.rank or added.rank or not held.is_sparse or old.nnz + fresh.nnz >= 2**31:
+            return join([held, added], axis=1)
+        total = old.nnz + fresh.nnz
+        if total > len(self._buffers[0]):
+            self._buffers = np.empty(room := max(4 * total, 2**20)), np.empty(room, np.int32)
+            self._buffers[0][: old.nnz], self._buffers[1][: old.nnz] = old.data, old.indices
+        data, rows = (buffer[:total] for buffer in self._buffers)
+        data[old.nnz :], rows[old.nnz :] = fresh.data, fresh.indices
+        starts = np.concatenate([old.indptr, old.nnz + fresh.indptr[1:]], dtype=np.int32, casting="unsafe")
+        return Matrix(csc_of(self.height, data, rows, starts))
+
+
+class GatheredDense(Gathered):
+    def __init__(self, design: Operator) -> None:
+        super().__init__(design)
+        self._room = max(int(_SHARE * self.width), _ALWAYS_FITS // max(self.height, 1))
+        self._buffer, self._scratch = np.empty((self.height, 0), order="F"), np.empty(0, np.uint8)
+
+    @property
+    def has_factor(self) -> bool:
+        return not self._room < len(self.index) < self.height / 2
+
+    def select(self, index: Array) -> None:
+        self.index = self.slots = index
+        self.source = self.design
+        if self.has_factor:
+            self._make_room()
+            super().select(index)
+
+    def _make_room(self) -> None:
+        """Evict unused columns once the store would outgrow its share."""
+        index, entries = self.index, self._entries
+        if len(index) > self._buffer.shape[1]:
+            self._slot[entries], self._entries = -1, entries[:0]
+            self._buffer = np.empty((self.height, min(max(2 * len(index), self._room), self.width)), order="F")
+            return
+        count = max(self._room, len(index)) - np.count_nonzero(self._slot[index] < 0)
+        if count < len(entries):
+            used = np.isin(entries, index)
+            for hole, mover in zip(np.flatnonzero(~used[:count]), count + np.flatnonzero(used[count:]), strict=False):
+                self._buffer[:, hole], entries[[hole, mover]] = self._buffer[:, mover], entries[[mover, hole]]
+            self._slot[entries[count:]], self._entries = -1, entries[:count]
+            self._slot[self._entries] = np.arange(count)
+
+    def _with(self, new: Array) -> Operator:
+        count = len(self._entries)
+        self.design.write_columns(new, self._buffer[:, count : count + len(new)])
+        return Matrix(self._buffer[:, : count + len(new)])
+
+    def factor(self, count: int, scale: Array, dtype: Any) -> Matrix:
+        column = self.height * np.dtype(dtype).itemsize
+        if self._scratch.size < count * column:
+            self._scratch = np.empty(self._buffer.shape[1] * column, np.uint8)
+        out = self._scratch[: count * column].view(dtype).reshape((self.height, count), order="F")
+        return self.source.matrix().columns(self.slots[:count], scale, dtype, out)
+
+
+def columns_of(design: Operator) -> Columns:
+    if design.is_dense:
+        return GatheredDense(design)
+    by_columns = isinstance(design, Matrix) and design.is_sparse and design.entries.format == "csc"
+    return Columns(design) if by_columns else GatheredSparse(design)

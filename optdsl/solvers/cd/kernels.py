@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from optdsl.analysis import Separable
 from optdsl.arrays import Array
 from optdsl.atoms.entries import entry_prox
-from optdsl.codegen import Program, kernel, slot, vector_kernel
-from optdsl.solvers.prox import block_prox
+from optdsl.codegen import Program, kernel, prefetch, slot, vector_kernel
+from optdsl.solvers.prox import bindings, block_prox
 
+_FETCHED_LINES = 16  # the processor takes up the rest of a dense column by itself
 _BLOCK_STEPS = 30  # at most, on a group's own small problem
 
 
@@ -30,9 +32,29 @@ def column_add(columns: Array, j: int, amount: float, state: Array) -> None:
 
 
 @slot
+def column_fetch(columns: Array, j: int) -> None:
+    """A hint that column j is needed soon."""
+    raise NotImplementedError
+
+
+@slot
 def hessian_entry(columns: Array, i: int, j: int, blank: Array) -> float:
     """H[i, j]. `blank` is a zero state, and is left so."""
     raise NotImplementedError
+
+
+@kernel
+def dense_fetch(columns: Array, j: int) -> None:
+    first = np.int64(columns[2][j])
+    for line in range(_FETCHED_LINES):
+        prefetch(columns[0], first + line * (64 // columns[0].itemsize))
+
+
+@kernel
+def sparse_fetch(columns: Array, j: int) -> None:
+    data, rows, starts = columns
+    prefetch(data, starts[j])
+    prefetch(rows, starts[j])
 
 
 @vector_kernel
@@ -58,16 +80,20 @@ def dense_cross(columns: Array, i: int, j: int, blank: Array) -> float:
     return dense_dot(columns, i, data[starts[j] : starts[j + 1]])
 
 
-@vector_kernel
+@kernel
 def sparse_dot(columns: Array, j: int, state: Array) -> float:
+    """Two plain sums: vector gathers are slower than single loads, and one sum waits on itself."""
     data, rows, starts = columns
-    total = data.dtype.type(0)
-    for p in range(starts[j], starts[j + 1]):
-        total += data[p] * state[rows[p]]
-    return total
+    even = odd = data.dtype.type(0)
+    p, last, one = np.uint64(starts[j]), np.uint64(starts[j + 1]), np.uint64(1)
+    while p + one < last:
+        even += data[p] * state[rows[p]]
+        odd += data[p + one] * state[rows[p + one]]
+        p += one + one
+    return even + odd + (data[p] * state[rows[p]] if p < last else 0)
 
 
-@vector_kernel
+@kernel
 def sparse_add(columns: Array, j: int, amount: float, state: Array) -> None:
     data, rows, starts = columns
     factor = data.dtype.type(amount)
@@ -106,12 +132,60 @@ def dense_entry(columns: Array, i: int, j: int, blank: Array) -> float:
     return columns[0][columns[2][j] + np.uint64(i)]
 
 
-# By (sparse, stores the Hessian itself).
-ACCESSORS: dict[tuple[bool, bool], tuple[Any, Any, Any]] = {
-    (False, False): (dense_dot, dense_add, dense_cross),
-    (True, False): (sparse_dot, sparse_add, sparse_cross),
-    (False, True): (looked_up, dense_add, dense_entry),
-    (True, True): (looked_up, sparse_add, scattered_cross),
+@slot
+def row_scale(roots: Array, i: int) -> float:
+    raise NotImplementedError
+
+
+@kernel
+def unit_rows(roots: Array, i: int) -> float:
+    return np.float32(1)
+
+
+@kernel
+def scaled_rows(roots: Array, i: int) -> float:
+    return roots[i]
+
+
+@vector_kernel
+def sketch_dot(columns: Array, j: int, state: Array) -> float:
+    data, roots, starts, units = columns
+    first, total = starts[j], np.float32(0)
+    for i in range(np.uint64(len(state))):
+        total += np.float32(data[first + i]) * row_scale(roots, i) * state[i]
+    return units[j] * total
+
+
+@vector_kernel
+def sketch_add(columns: Array, j: int, amount: float, state: Array) -> None:
+    data, roots, starts, units = columns
+    first, factor = starts[j], np.float32(amount * units[j])
+    for i in range(np.uint64(len(state))):
+        state[i] += factor * np.float32(data[first + i]) * row_scale(roots, i)
+
+
+@vector_kernel
+def sketch_cross(columns: Array, i: int, j: int, blank: Array) -> float:
+    data, roots, starts, units = columns
+    one, other, total = starts[i], starts[j], np.float32(0)
+    for row in range(np.uint64(len(blank))):
+        scale = row_scale(roots, row)
+        total += np.float32(data[one + row]) * np.float32(data[other + row]) * scale * scale
+    return units[i] * units[j] * total
+
+
+def _accessors(dot: Any, add: Any, entry: Any, scale: Any = unit_rows) -> dict[Any, Any]:
+    fetch = sparse_fetch if add is sparse_add else dense_fetch
+    return {column_fetch: fetch, column_dot: dot, column_add: add, hessian_entry: entry, row_scale: scale}
+
+
+STORAGES = {
+    "dense factor": _accessors(dense_dot, dense_add, dense_cross),
+    "sparse factor": _accessors(sparse_dot, sparse_add, sparse_cross),
+    "dense Hessian": _accessors(looked_up, dense_add, dense_entry),
+    "sparse Hessian": _accessors(looked_up, sparse_add, scattered_cross),
+    "sketch": _accessors(sketch_dot, sketch_add, sketch_cross),
+    "weighted sketch": _accessors(sketch_dot, sketch_add, sketch_cross, scaled_rows),
 }
 
 
@@ -166,6 +240,7 @@ def group_update(model: Array, shape: Array, block: int, x: Array, work: Array) 
     table, starts, steps, hessians, places = shape
     first, last = starts[block], starts[block + 1]
     for j in range(first, last):
+        column_fetch(model[0], min(j + 1, last - 1))
         work[0][j] = slope_at(model, j)
     solve_group(table, first, last, hessians[places[block] : places[block + 1]], x, steps, work)
     progress = 0.0
@@ -192,7 +267,8 @@ def sweep(
     """
     table, starts, steps, _, _ = shape
     progress = 0.0
-    for block in order:
+    for turn, block in enumerate(order):
+        column_fetch(model[0], starts[order[min(turn + 1, len(order) - 1)]])
         if block < grouped:
             gain = update_group(model, shape, block, x, work)
         else:
@@ -239,7 +315,6 @@ def all_slopes(model: Array, slopes: Array) -> None:
         slopes[j] = slope_at(model, j)
 
 
-def program(prox_bindings: dict[Any, Any], has_groups: bool, sparse: bool, is_hessian: bool) -> Program:
-    accessors = dict(zip((column_dot, column_add, hessian_entry), ACCESSORS[sparse, is_hessian], strict=True))
-    groups = {update_group: group_update if has_groups else no_groups}
-    return Program.of([sweep, fill_hessians, add_images, all_slopes], prox_bindings | accessors | groups)
+def program(penalty: Separable, storage: str) -> Program:
+    groups = {update_group: group_update if penalty.group_costs else no_groups}
+    return Program.of([sweep, fill_hessians, add_images, all_slopes], bindings(penalty) | STORAGES[storage] | groups)

@@ -14,6 +14,7 @@ from optdsl.operators.storage import compressed
 from optdsl.solvers.base import BLAS_RATE, CACHED_RATE, SPARSE_RATE
 from optdsl.solvers.cd import kernels
 from optdsl.solvers.cd.columns import Columns
+from optdsl.solvers.cd.sketch import Sketch
 
 _SINGLE_FROM = 200_000  # stored entries, from which single precision pays for its narrower reach
 _HESSIAN_SWEEPS = 12  # the Hessian is formed if that costs no more than this many sweeps
@@ -32,52 +33,69 @@ class Model:
     def __init__(
         self, columns: Columns, curvatures: Curvatures, gradient: Array, size: int, allows_single: bool
     ) -> None:
+        self.storage: tuple[Array, ...]
         self.columns, self.curvatures, self.size = columns, curvatures, size
-        held, count = columns.held, len(gradient)
-        rate = SPARSE_RATE if held is not None and held.is_sparse else CACHED_RATE
-        self.sweep_seconds = 2 * columns.stored / rate
-        self.is_hessian = (
-            held is None
-            or bool(curvatures.coupled)
-            or (
-                count**2 <= columns.stored
-                and self.hessian_seconds(count) <= _HESSIAN_SWEEPS * self.sweep_seconds
-            )
-        )
-        lefts, rights = [np.empty((size, 0))], [np.empty((size, 0))]
-        if held is None or self.is_hessian:
-            whole = columns.hessian(curvatures, np.arange(count), keep_sparse=count > 200)
-            stored, against_free = whole[:size, :size], whole[:, size:]
-            against_free = against_free.toarray() if sp.issparse(whole) else against_free
-            self.sweep_seconds = stored.size / (SPARSE_RATE if sp.issparse(whole) else CACHED_RATE)
+        count = len(gradient)
+        self.left = self.right = np.empty((size, 0))
+        self.sweep_seconds = 2 * columns.stored / (SPARSE_RATE if columns.is_sparse else CACHED_RATE)
+        is_cheap = count**2 <= columns.stored and self.hessian_seconds(count) <= _HESSIAN_SWEEPS * self.sweep_seconds
+        self.is_hessian = is_cheap or bool(curvatures.coupled) or not columns.has_factor
+        if self.is_hessian:
+            against_free = self._store_hessian(count)
         else:
-            dtype = np.float32 if allows_single and columns.stored >= _SINGLE_FROM else np.float64
-            factor = held.columns(columns.slots[:size], np.sqrt(curvatures.diagonal), dtype)
-            stored = factor.entries
-            if factor.rank:
-                half = stored.T @ factor.left + factor.right @ (factor.left.T @ factor.left) / 2
-                lefts, rights = [half, factor.right], [factor.right, half]
-            free = (
-                held.columns(columns.slots[size:], curvatures.diagonal).to_dense().T if count > size else ()
-            )
-            against_free = np.array([columns.adjoint(column) for column in free]).reshape(-1, count).T
+            if isinstance(columns.source, Sketch):
+                self._store_sketch(columns.source)
+            else:
+                self._store_factor(np.float32 if allows_single and columns.stored >= _SINGLE_FROM else np.float64)
+            units = np.eye(count - size, count, size)
+            against_free = np.reshape([columns.adjoint(curvatures.apply(columns.apply(e))) for e in units], units.shape).T
         self._coupling, self._free_gradient = against_free[:size], gradient[size:]
         self.gradient, self._solved = gradient[:size], np.empty((0, size))
         if count > size:
             self._free = Factorization(against_free[size:])
             self._solved = self._free.solve(self._coupling.T)
             self.gradient = self.gradient - self._free_gradient @ self._solved
-            lefts, rights = [*lefts, self._coupling], [*rights, -self._solved.T]
-        self.left, self.right = (np.ascontiguousarray(np.hstack(parts)) for parts in (lefts, rights))
-        self.is_sparse, self.storage = sp.issparse(stored), _by_columns(stored)
-        self.state, self.extra = np.zeros(stored.shape[0], stored.dtype), np.zeros(self.left.shape[1])
-        self.arrays = (self.storage, self.state, self.left, self.right, self.extra, self.gradient.copy())
+            self.left, self.right = np.hstack([self.left, self._coupling]), np.hstack([self.right, -self._solved.T])
+        self.extra = np.zeros(self.left.shape[1])
+        left, right, own = map(np.ascontiguousarray, (self.left, self.right, self.gradient))
+        self.arrays = (self.storage, self.state, left, right, self.extra, own)
+
+    def _store(self, stored: Array, role: str) -> None:
+        self.state = np.zeros(stored.shape[0], stored.dtype)
+        if sp.issparse(stored):
+            self.kind, self.storage = f"sparse {role}", compressed(stored)
+        else:
+            starts = np.arange(stored.shape[1] + 1, dtype=np.uint64) * np.uint64(len(stored))
+            self.kind, self.storage = f"dense {role}", (stored.ravel(order="F"), np.empty(0, np.uint32), starts)
+
+    def _store_hessian(self, count: int) -> Array:
+        """Returns the Hessian's columns for the entries that are minimised out."""
+        whole, size = self.columns.hessian(self.curvatures, np.arange(count), keep_sparse=count > 200), self.size
+        is_sparse = sp.issparse(whole)
+        self._store(whole[:size, :size] if is_sparse else whole[:size, :size].T, "Hessian")
+        self.sweep_seconds = whole.size / (SPARSE_RATE if is_sparse else CACHED_RATE)
+        return whole[:, size:].toarray() if is_sparse else whole[:, size:]
+
+    def _store_factor(self, dtype: Any) -> None:
+        factor = self.columns.factor(self.size, np.sqrt(self.curvatures.diagonal), dtype)
+        self._store(factor.entries, "factor")
+        if factor.rank:
+            half = factor.entries.T @ factor.left + factor.right @ (factor.left.T @ factor.left) / 2
+            self.left, self.right = np.hstack([half, factor.right]), np.hstack([factor.right, half])
+
+    def _store_sketch(self, sketch: Sketch) -> None:
+        index, roots = self.columns.slots[: self.size], np.atleast_1d(np.sqrt(self.curvatures.diagonal))
+        largest = roots.max() or 1.0
+        self.kind = "sketch" if roots.min() == largest else "weighted sketch"
+        self.state = np.zeros(sketch.shape[0], np.float32)
+        starts, roots = index.astype(np.uint64) * np.uint64(sketch.lines.shape[1]), np.broadcast_to(roots / largest, self.state.shape).astype(np.float32)
+        self.storage = (sketch.lines.ravel(), roots, starts, largest * sketch.units[index])
 
     def hessian_seconds(self, count: int) -> float:
         """The time to form the Hessian on `count` entries."""
         columns = self.columns
-        if columns.held is None or not columns.held.is_sparse:
-            return columns.height * count * (count / 2 / BLAS_RATE + 2 / CACHED_RATE)
+        if not columns.is_sparse:
+            return columns.height * count * (count / 2 / BLAS_RATE + 6 / CACHED_RATE)
         stored = columns.stored * count / len(columns.index)
         return (stored * (4 + stored / max(columns.height, 1) / 2) + count**2) / SPARSE_RATE
 
@@ -107,11 +125,3 @@ class Model:
         if not len(self._solved):
             return step
         return np.concatenate([step, -self._free.solve(self._free_gradient + step @ self._coupling)])
-
-
-def _by_columns(stored: Array) -> tuple[Array, Array, Array]:
-    if sp.issparse(stored):
-        return compressed(stored)
-    height, width = stored.shape
-    starts = np.arange(width + 1, dtype=np.uint64) * np.uint64(height)
-    return stored.ravel(order="F"), np.empty(0, np.uint32), starts

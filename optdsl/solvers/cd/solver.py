@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Generator, Iterator
+from copy import copy
 
 import numpy as np
 
-from optdsl.analysis import Composite, Curvatures, Point
+from optdsl.analysis import Composite, Curvatures, Point, Smooth
 from optdsl.arrays import Array, spread
 from optdsl.certificates import GapCertifier
 from optdsl.codegen import Program
 from optdsl.solvers.base import OVERHEAD, Refusal, Request, Solver, Step
 from optdsl.solvers.cd import kernels
-from optdsl.solvers.cd.columns import Columns
+from optdsl.solvers.cd.columns import Columns, columns_of
 from optdsl.solvers.cd.model import Model
+from optdsl.solvers.cd.sketch import Sketch
 from optdsl.solvers.cd.subproblem import Subproblem, Tactics
-from optdsl.solvers.prox import bindings
 
+import os
+T=eval(os.environ.get('TT','[10,.5,2,.2,1,.1,1]'))
 _LARGEST_GROUP = 1000
 _MOST_ELIMINATED = 12
+_SKETCHED_FROM = 2**21  # entries
+_SKETCH_GAP = 3e-4  # about where a sketch's own rounding shows
 _SWEEPS_A_ROUND = 500
 
 
@@ -31,6 +36,7 @@ class CoordinateDescent(Solver):
         "working_set": (True, False),
         "extrapolation": (True, False),
         "exact_solve": (True, False),
+        "sketch": (True, False),
     }
 
     def __init__(self, composite: Composite, request: Request) -> None:
@@ -54,63 +60,107 @@ class CoordinateDescent(Solver):
         self.screens = self.choose("working_set", True, "entries that rest at zero or a bound are left out")
         extrapolates = self.choose("extrapolation", True, "Newton's step in the span of the last sweeps")
         exact = self.choose("exact_solve", True, "on the settled support, once sweeps have cost as much")
+        coupled = any(loss.is_coupled for loss in smooth.losses)
+        large = dense and not coupled and smooth.design.cost >= _SKETCHED_FROM and penalty.size >= 500
+        why = "used if many columns come into play" if large else "it pays only on a large dense matrix"
+        self.may_sketch = self.choose("sketch", large, why) and dense and not coupled
+        self.storage = f"{'dense' if dense else 'sparse'} {'Hessian' if coupled else 'factor'}"
         self.tactics = Tactics(order, extrapolates, exact, np.random.default_rng(request.seed))
         rounds = 6 if smooth.is_quadratic else 10
         self.seconds = rounds * ((12 if penalty.is_smooth else 3) * self.product_seconds() + 8 * OVERHEAD)
 
     def programs(self) -> list[Program]:
-        coupled = any(loss.is_coupled for loss in self.smooth.losses)
-        sparse = not self.smooth.design.is_dense
-        return [kernels.program(bindings(self.penalty), bool(self.penalty.group_costs), sparse, coupled)]
+        return [kernels.program(self.penalty, "sketch" if self.may_sketch else self.storage)]
 
     def steps(self, x: Array) -> Iterator[Step]:
         smooth, penalty = self.smooth, self.penalty
         certifier = GapCertifier(self.composite, self.request.tol)
-        self.columns, self.sweeps, self.allows_single = Columns(smooth.design), 0, True
+        self.columns, self.sweeps, self.allows_single = columns_of(smooth.design), 0, True
         free = np.flatnonzero(penalty.is_free)
         self.eliminated = free if len(free) <= _MOST_ELIMINATED else free[:0]
-        point, caution, curvatures, moved = Point(smooth, penalty.clip(x)), 1.0, None, True
+        self.caution = 1.0
+        self.curvatures: Curvatures | None = None
+        point, moved, gaps = Point(smooth, penalty.clip(x)), True, [math.inf, math.inf]
         while True:
             verdict = certifier.check(point, final=not moved)
             yield Step(self.sweeps, point.x, verdict)
             if not math.isfinite(verdict.objective):
                 return
-            if curvatures is None or not smooth.is_quadratic:
-                curvatures = smooth.curvatures(point.u, caution)
-            index, novelty = self._working_set(point)
-            reduction = self._reduction(verdict.gap, novelty)
-            target = yield from self._minimise_model(point, curvatures, index, reduction)
-            new, length = self._line_search(point, index, target)
-            caution = max(caution / 10, 1e-12) if length == 1 else min(caution * 30, 1.0)
-            point, moved = new, new is not point
+            if self.may_sketch and self._is_crowded(point) and (sketch := Sketch.of(smooth.design)):
+                self.columns, self.may_sketch = Columns(sketch), False
+                point = Point(smooth, (yield from self._solve_sketch(point, sketch)))
+                gaps = [math.inf, math.inf]
+                continue
+            if not moved or verdict.gap > 0.25 * gaps[-2]:
+                self._stop_sketching()
+            new = yield from self._round(point, verdict.gap)
+            point, moved, gaps = new, new is not point, [gaps[-1], verdict.gap]
             self.allows_single &= moved
+
+    def _is_crowded(self, point: Point) -> bool:
+        """Whether gathering the columns in play would cost about as much as sketching them all."""
+        pressures = self.penalty.pressures(point.x, -point.gradient)
+        return np.count_nonzero(np.isfinite(pressures) & (pressures > 0)) > 0.15 * len(pressures)
+
+    def _solve_sketch(self, start: Point, sketch: Sketch) -> Generator[Step, None, Array]:
+        """The solution of the model with the sketch for its design, as far as that is worth having."""
+        rough = copy(self.composite)
+        rough.smooth = copy(self.smooth)
+        rough.smooth.design = sketch
+        certifier = GapCertifier(rough, max(self.request.tol / 2, _SKETCH_GAP))
+        point, gap = Point(rough.smooth, start.x, start.u), 1.0
+        point.gradient = start.gradient
+        for _ in range(12):
+            new = yield from self._round(point, gap, certifier.tol)
+            if new is point or self.columns.design is not sketch or self.sweeps == self.request.max_iter:
+                return new.x
+            point, verdict = new, certifier.check(new)
+            if verdict.status:
+                break
+            gap = verdict.gap
+        return point.x
+
+    def _stop_sketching(self) -> None:
+        if self.columns.design is not self.smooth.design:
+            self.columns = columns_of(self.smooth.design)
+
+    def _round(self, point: Point, gap: float, tol: float | None = None) -> Generator[Step, None, Point]:
+        """One proximal Newton step. Returns `point` itself if it finds no better one."""
+        if self.curvatures is None or not self.smooth.is_quadratic:
+            self.curvatures = self.smooth.curvatures(point.u, self.caution)
+        index, novelty = self._working_set(point)
+        reduction = self._reduction(gap, tol or self.request.tol, novelty)
+        target = yield from self._minimise_model(point, self.curvatures, index, reduction)
+        new, length = self._line_search(point, index, target)
+        self.caution = max(self.caution / 10, 1e-12) if length == 1 else min(self.caution * 30, 1.0)
+        return new
 
     def _working_set(self, point: Point) -> tuple[Array, float]:
         """The entries to work on, block by block with the eliminated ones last, and the share that is new."""
         penalty, blocks = self.penalty, self.penalty.blocks
-        violations = penalty.violations(point.x, -point.gradient)
-        resting = penalty.is_resting(point.x) if self.screens else np.zeros(penalty.size, dtype=bool)
-        resting[self.eliminated], violations[self.eliminated] = True, 0
-        if penalty.group_costs:
-            violations = blocks.sums(violations[blocks.members] ** 2)
-            resting = blocks.reduce(np.minimum, resting[blocks.members]) > 0
-        kept, entering = np.flatnonzero(~resting), np.flatnonzero(resting & (violations != 0))
-        novelty = len(entering) / max(len(kept), 1)
-        # Enough at once that the sweeps cost about as much as the gradient does.
+        pressures = penalty.pressures(point.x, -point.gradient) if self.screens else np.full(len(blocks), np.inf)
+        if len(self.eliminated):
+            pressures[np.isin(blocks.members[blocks.starts[:-1]], self.eliminated)] = -np.inf
+        moving, pressed = np.count_nonzero(pressures == np.inf), np.count_nonzero(pressures > 0)
+        entering = pressed - moving
+        # Blocks that nearly move are taken too, since others' moves may push them over. At first, enough
+        # are taken that the sweeps cost about as much as the gradient does.
         height = self.smooth.height or penalty.size
-        room = max(len(kept), int(min(penalty.size / 10, height / 2) * len(blocks) / penalty.size), 50)
-        if len(entering) > room:
-            entering = entering[np.argpartition(-np.abs(violations[entering]), room)[:room]]
-        chosen = np.sort(np.concatenate([kept, entering]))
+        least = max(int(min(penalty.size / T[0], height * T[1]) * len(blocks) / penalty.size), 50)
+        count = moving + min(int(T[2] * entering + T[3] * moving) + 10, max(int(T[4]*moving), least))
+        chosen = np.flatnonzero(pressures > -np.inf)
+        if count < len(chosen):
+            chosen = np.argpartition(-pressures, count)[:count]
+        chosen = np.sort(chosen)
         index = blocks.chosen(chosen).members if penalty.group_costs else chosen
-        return np.concatenate([index, self.eliminated]), novelty
+        return np.concatenate([index, self.eliminated]), entering / max(moving, 1)
 
-    def _reduction(self, gap: float, novelty: float) -> float:
+    def _reduction(self, gap: float, tol: float, novelty: float) -> float:
         """How far to solve a model: little while the working set or the Hessian is still changing."""
-        useful = min(0.1, max(novelty, 1e-4))
+        useful = min(T[5], max(T[6]*novelty, 1e-4))
         if not self.smooth.is_quadratic:
             useful = max(useful, min(0.1, math.sqrt(gap)))
-        return max(useful, min(0.3 * self.request.tol / gap, 0.3)) if gap else useful
+        return max(useful, min(0.3 * tol / gap, 0.3)) if gap else useful
 
     def _minimise_model(
         self, point: Point, curvatures: Curvatures, index: Array, reduction: float
@@ -130,6 +180,7 @@ class CoordinateDescent(Solver):
         subproblem = Subproblem(model, self.penalty.restricted(index[:size]), x[:size], self.tactics)
         if not subproblem.is_accurate:
             self.allows_single = False
+            self._stop_sketching()
             return (yield from self._minimise_model(point, curvatures, index, reduction))
         for _ in subproblem.sweeps(reduction):
             self.sweeps += 1
@@ -144,22 +195,25 @@ class CoordinateDescent(Solver):
         step = target - old
         if not step.any() or not np.isfinite(step).all():
             return point, 0.0
-        change = self.columns.apply(step)
-        promised = float(point.gradient[index] @ step) + penalty.change(old, target)
-        slack, length = 1e-14 * (abs(point.loss) + abs(penalty.value(old))), 1.0
+        promised = min(float(point.gradient[index] @ step) + penalty.change(old, target), 0)
+        slack = 1e-14 * (abs(point.loss) + abs(penalty.value(old)))
+
+        def descends(new: Point, length: float) -> bool:
+            return new.loss - point.loss + penalty.change(old, new.x[index]) <= 1e-3 * length * promised + slack
+
+        x = point.x.copy()
+        x[index] = target
+        if descends(new := self._point_at(point.smooth, x, index), 1.0):
+            return new, 1.0
+        change, length = self.columns.apply(step), 1.0
         for _ in range(150):
-            x = point.x.copy()
-            x[index] = entries = target if length == 1 else penalty.clip(old + length * step)
-            new = Point(self.smooth, x, point.u + length * change)
-            if (
-                new.loss - point.loss + penalty.change(old, entries)
-                <= 1e-3 * length * min(promised, 0) + slack
-            ):
-                return self._exactly(new, index), length
+            x[index] = target if length == 1 else penalty.clip(old + length * step)
+            if descends(Point(point.smooth, x, point.u + length * change), length):
+                return self._point_at(point.smooth, x, index), length
             length *= 0.5 if length > 0.01 else 0.1
         return point, 0.0
 
-    def _exactly(self, point: Point, index: Array) -> Point:
-        """`point` with u taken afresh from x, so that the certificate sees no built-up error."""
-        inside = np.count_nonzero(point.x[index]) == np.count_nonzero(point.x)
-        return Point(self.smooth, point.x, self.columns.apply(point.x[index]) if inside else None)
+    def _point_at(self, smooth: Smooth, x: Array, index: Array) -> Point:
+        """u is taken afresh from x, so that the certificate sees no built-up error."""
+        at_hand = self.columns.design is smooth.design and np.count_nonzero(x[index]) == np.count_nonzero(x)
+        return Point(smooth, x, self.columns.apply(x[index]) if at_hand else None)

@@ -14,7 +14,7 @@ from optdsl.atoms import Groups
 from optdsl.solvers.base import BLAS_RATE, OVERHEAD
 from optdsl.solvers.cd import kernels
 from optdsl.solvers.cd.model import Model
-from optdsl.solvers.prox import bindings, table_of
+from optdsl.solvers.prox import table_of
 
 _ROUND = 5  # sweeps between extrapolations
 _MEMORY = 10  # sweeps whose steps span an extrapolation
@@ -38,9 +38,7 @@ class Subproblem:
     def __init__(self, model: Model, penalty: Separable, x: Array, tactics: Tactics) -> None:
         self.model, self.penalty, self.x, self.tactics = model, penalty, x.copy(), tactics
         self.blocks, self.grouped = penalty.blocks, sum(len(cost.groups) for cost in penalty.group_costs)
-        self.program = kernels.program(
-            bindings(penalty), bool(penalty.group_costs), model.is_sparse, model.is_hessian
-        )
+        self.program = kernels.program(penalty, model.kind)
         starts, places = self.blocks.starts, np.concatenate([[0], np.cumsum(self.blocks.sizes**2)])
         hessians, plain = np.empty(places[-1]), np.empty(len(x))
         self.program[kernels.fill_hessians](
