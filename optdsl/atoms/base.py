@@ -56,7 +56,8 @@ class Atom(Traits, Function):
 class Elementwise(Atom):
     """f applied to each entry.
 
-    A smooth one defines `slope` and `bend`. A nonsmooth one defines `prox` and `subgradients`.
+    A smooth one defines `slope` and `bend`; with two operands, `partials` (in a, b) and `second_partials`
+    (in aa, ab, bb). A nonsmooth one defines `prox` and `subgradients`.
     A `conjugate` lets a duality gap prove optimality. Where f is concave, `prox`, `conjugate`,
     `slope_range` and `inverse_slope` describe -f.
 
@@ -184,6 +185,10 @@ class Coupled(Atom):
     @property
     def is_matrix_free(self) -> bool:
         return False
+
+    def summed(self, shape: Shape, weights: Array) -> tuple[Coupled, Array]:
+        """Σ weights * f, for an operand of `shape`, as an atom of the flat operand and one weight for it."""
+        return self, np.sum(weights)
 
     def gradient(self, t: Array) -> Array:
         raise NotImplementedError

@@ -63,6 +63,12 @@ class Maximum(Elementwise):
     def value(self, a: Array, b: Array) -> Array:
         return np.maximum(a, b)
 
+    def partials(self, a: Array, b: Array) -> tuple[Array, Array]:
+        return 1.0 * (a >= b), 1.0 * (a < b)
+
+    def second_partials(self, a: Array, b: Array) -> tuple[Array, Array, Array]:
+        return 0.0, 0.0, 0.0
+
     def sign(self, *signs: Sign) -> Sign:
         return (signs[0] | signs[1]) & Sign.NONNEGATIVE | signs[0] & signs[1]
 
@@ -81,6 +87,11 @@ class Max(Reduction):
 
     def value(self, x: Any) -> Array:
         return numeric(sparse_or_numeric(x).max(axis=self.axis))
+
+    def derivative(self, x: Array) -> Array:
+        """Each result's slope in the entries that it reduces. Ties share it."""
+        largest = x == x.max(axis=self.axis, keepdims=True)
+        return largest / largest.sum(axis=self.axis, keepdims=True)
 
     def sign(self, *signs: Sign) -> Sign:
         return signs[0]
