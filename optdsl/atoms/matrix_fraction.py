@@ -1,0 +1,72 @@
+"""The matrix fractional function xᵀP⁻¹x."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from optdsl.arrays import Array, Shape
+from optdsl.atoms.linear import Sum
+from optdsl.atoms.powers import Square
+from optdsl.atoms.spectra import OfSymmetric, require_symmetric, symmetrised
+from optdsl.errors import DataError, ShapeError
+from optdsl.expressions import Call, Expression, Function, Values
+from optdsl.expressions.graph import both_shapes
+from optdsl.expressions.spelling import spelling
+
+
+class MatrixFraction(OfSymmetric):
+    """aᵀb⁻¹a for a symmetric positive definite b, summed over the columns of a if it is a matrix."""
+
+    name = "matrix_frac"
+    arity = 2
+    nonnegative = True
+
+    @classmethod
+    def shape(cls, *operands: Expression) -> Shape:
+        x, P = operands
+        super().shape(P)
+        if x.ndim not in (1, 2) or x.shape[0] != P.shape[0]:
+            hint = "give a vector, then a square matrix of its size"
+            raise ShapeError(f"shapes do not match in matrix_frac: {both_shapes(x, P)}", hint)
+        return ()
+
+    def value(self, x: Array, P: Array) -> Array:
+        try:
+            return np.sum(np.linalg.solve(np.linalg.cholesky(symmetrised(P)), x) ** 2)
+        except np.linalg.LinAlgError:
+            return np.float64(math.inf)
+
+
+class Whitening(Function):
+    """The inverse of a matrix's Cholesky factor."""
+
+    name = "whitening(P)"
+    data_only = True
+
+    @classmethod
+    def shape(cls, P: Expression) -> Shape:
+        return P.shape
+
+    @classmethod
+    def bound(cls, call: Call, values: Values) -> Function:
+        require_symmetric(call.operands[0], call.shape, values, MatrixFraction.name)
+        return cls()
+
+    def value(self, P: Array) -> Array:
+        try:
+            return np.linalg.inv(np.linalg.cholesky(symmetrised(P)))
+        except np.linalg.LinAlgError:
+            cause = "the matrix of matrix_frac is not positive definite"
+            raise DataError(cause, "add a small multiple of eye(n) to it") from None
+
+
+@spelling(MatrixFraction)
+def _as_a_sum_of_squares(call: Call) -> Expression | None:
+    x, P = call.operands
+    if not P.is_constant:
+        return None
+    whitening = Whitening.call(P)
+    whitening.span = P.span
+    return Sum.call(Square.call(whitening @ x))

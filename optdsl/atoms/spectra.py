@@ -1,0 +1,140 @@
+"""Lifts a symmetric function of a vector to the eigenvalues or singular values of a matrix.
+
+Its prox and conjugate lift with it: Lewis, "The convex analysis of unitarily invariant matrix functions", 1995.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from optdsl.arrays import Array, Shape
+from optdsl.atoms.base import Atom, Proximal
+from optdsl.errors import ModelError, ShapeError
+from optdsl.expressions import Call, Expression, Function, Values, Variable, walk
+from optdsl.operators.singular import Factors, PartialSVD
+
+_FAR = 2.0**100  # a multiple of the variables at which an affine map's offset is lost in rounding
+
+
+class Spectral(Proximal):
+    """A convex function of a matrix's spectrum. A subclass states it for the vector of those values."""
+
+    def of_spectrum(self, values: Array) -> float:
+        raise NotImplementedError
+
+    def spectrum_prox(self, values: Array, step: float) -> Array:
+        raise NotImplementedError
+
+    def spectrum(self, t: Array) -> Array:
+        raise NotImplementedError
+
+    def value(self, t: Array) -> Array:
+        return np.float64(self.of_spectrum(self.spectrum(t)) if np.isfinite(t).all() else math.inf)
+
+
+class OfSingularValues(Spectral):
+    nonnegative = True
+
+    @classmethod
+    def shape(cls, x: Expression) -> Shape:
+        if x.ndim != 2:
+            cause = f"{cls.name} takes a matrix, and {x.words()} has shape {x.shape}"
+            raise ShapeError(cause, "for a vector, use l1, l2 or linf; or reshape it")
+        return ()
+
+    def floor(self, step: float) -> float:
+        """The prox sends singular values up to this one to zero, so they need not be computed."""
+        return 0.0
+
+    @cached_property
+    def _svd(self) -> PartialSVD:
+        return PartialSVD()
+
+    def spectrum(self, t: Array) -> Array:
+        return np.linalg.svd(t, compute_uv=False)
+
+    def factored_prox(self, t: Array, step: float, error: float = 0.0) -> Factors:
+        """The prox as factors, to within about `error` in the Frobenius norm."""
+        factors = self._svd.above(t, self.floor(step), error)
+        return factors.with_values(self.spectrum_prox(factors.s, step))
+
+    def prox(self, t: Array, step: float) -> Array:
+        return self.factored_prox(t, step).dense() if np.isfinite(t).all() else t
+
+
+class OfSymmetric(Atom):
+    """A function whose last operand must be a symmetric matrix."""
+
+    @classmethod
+    def shape(cls, *operands: Expression) -> Shape:
+        x = operands[-1]
+        if x.ndim != 2 or x.shape[0] != x.shape[1] or not x.size:
+            raise ShapeError(f"{cls.name} takes a square matrix, and {x.words()} has shape {x.shape}")
+        return ()
+
+    @classmethod
+    def bound(cls, call: Call, values: Values) -> Function:
+        require_symmetric(call.operands[-1], call.operands[-1].shape, values, cls.name)
+        return cls()
+
+
+class OfEigenvalues(OfSymmetric, Spectral):
+    def spectrum(self, t: Array) -> Array:
+        return np.linalg.eigvalsh(symmetrised(t))
+
+    def prox(self, t: Array, step: float) -> Array:
+        if not np.isfinite(t).all():
+            return t
+        t = symmetrised(t)
+        values, vectors = np.linalg.eigh(t)
+        new = self.spectrum_prox(values, step)
+        # From whichever has the lower rank, the answer or its difference from t.
+        is_near = np.count_nonzero(new != values) < np.count_nonzero(new) and (
+            np.max(np.abs(values)) <= 100 * np.max(np.abs(new))
+        )
+        weights = new - values if is_near else new
+        used = vectors[:, weights != 0]
+        product = symmetrised((used * weights[weights != 0]) @ used.T)
+        return t + product if is_near else product
+
+
+def symmetrised(square: Array) -> Array:
+    return (square + square.T) / 2
+
+
+def water_level(values: Array, volume: float) -> float:
+    """The level with Σ max(values - level, 0) = volume."""
+    means = (np.cumsum(np.sort(values)[::-1]) - volume) / np.arange(1, len(values) + 1)
+    return float(np.max(means))
+
+
+def require_symmetric(matrix: Expression, shape: Shape, values: Values, user: str) -> None:
+    """Raise unless `matrix`, broadcast to `shape`, is symmetric up to rounding whatever its variables are."""
+    if not matrix.ndim or (isinstance(matrix, Variable) and matrix.symmetric):
+        return
+    nodes = list(walk([matrix], lambda node: not node.is_constant))
+    data = [(node, values.stored(node)) for node in nodes if node.is_constant]
+    variables = [node for node in nodes if isinstance(node, Variable)]
+    random = np.random.default_rng(0)
+    for size in (0.0,) if not variables else (0.0, _FAR) if matrix.is_affine else (1.0,):
+        draws = [size * random.uniform(0.5, 1.5, variable.shape) for variable in variables]
+        given = [
+            (v, a + a.swapaxes(-1, -2) if v.symmetric else a) for v, a in zip(variables, draws, strict=True)
+        ]
+        value = np.broadcast_to(Values([*data, *given], values.seed).numeric(matrix), shape)
+        with np.errstate(all="ignore"):
+            sizes = np.abs(value)
+            roots = np.sqrt(sizes.diagonal())
+            uneven = np.abs(value - value.T) > 1e-6 * (sizes + np.outer(roots, roots)) + 1e-12 * sizes.max()
+        if uneven.any():
+            i, j = np.unravel_index(uneven.argmax(), shape)
+            cause = (
+                f"{user} takes a symmetric matrix, and entries [{i}, {j}] and [{j}, {i}] of {matrix.words()}"
+            )
+            plain = [v.name for v in variables if size and not v.symmetric and v.shape[-2:] == shape]
+            declare = f"declare {plain[0]} symmetric, or " if plain else ""
+            hint = f"{declare}use the symmetric part, (A + A.T)/2"
+            raise ModelError(f"{cause} {'can ' * bool(size)}differ", hint, matrix.span)
