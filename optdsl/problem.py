@@ -179,7 +179,10 @@ def _named_duals(model: Model, verdict: Verdict) -> dict[str | int, Array]:
     flat, named = verdict.duals(), {}  # type: ignore[var-annotated]
     for position, constraint in enumerate(model.constraints):
         if constraint in flat:
-            dual = np.reshape(flat[constraint] + 0.0, constraint.shape)[()]
+            dual = flat[constraint] + 0.0
+            if constraint.left.is_complex or constraint.right.is_complex:
+                dual = np.ravel(dual).view(complex)
+            dual = np.reshape(dual, constraint.shape)[()]
             named.setdefault(constraint.name or position, []).append(dual)
     return {
         name: duals[0]

@@ -5,38 +5,47 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
 from optdsl import operators
 from optdsl.arrays import Array, equals, flat, is_scalar, spread, times
-from optdsl.errors import UnsupportedError, located
+from optdsl.errors import ModelError, located
 from optdsl.expressions import Call, Expression, Values, Variable, walk
 from optdsl.operators import Operator, Selection
+from optdsl.operators.pairs import Embedding, on_pairs
+from optdsl.operators.transforms import as_complex, as_pairs
 
 
 class Layout:
-    """Where each variable's unknowns lie in x. A symmetric matrix keeps only its upper triangle."""
+    """Where each variable's unknowns lie in x. A symmetric matrix keeps only its upper triangle.
 
-    def __init__(self, variables: Iterable[Variable]) -> None:
+    A complex entry is a (real, imaginary) pair, here and in every `Affine`. `bases` maps a variable to the
+    orthogonal transform whose coefficients are its unknowns.
+    """
+
+    def __init__(self, variables: Iterable[Variable], bases: Mapping[Variable, Call] | None = None) -> None:
         self.slices: dict[Variable, slice] = {}
-        self.readers: dict[Variable, Selection] = {}  # from a variable's unknowns to its flat entries
+        self.readers: dict[Variable, Operator] = {}  # from a variable's unknowns to its flat entries
         self.size = 0
         for variable in variables:
+            reader: Any = _mirror(variable) if variable.symmetric else Selection(variable.size)
             if variable.is_complex:
-                raise UnsupportedError(
-                    f"no solver takes the complex variable {variable.name}", span=variable.span
-                )
-            reader = _mirror(variable) if variable.symmetric else Selection(variable.size)
+                reader = on_pairs(reader)
+            if bases and variable in bases:
+                reader = _operator_of(bases[variable], 0, Values()).T
             self.readers[variable] = reader
             self.slices[variable] = slice(self.size, self.size + reader.shape[1])
             self.size += reader.shape[1]
 
     def unpack(self, x: Array) -> dict[str, Array]:
-        return {
-            variable.name: reader.apply(x[self.slices[variable]] + 0.0).reshape(variable.shape)[()]
-            for variable, reader in self.readers.items()
-        }
+        values = {}
+        for variable, reader in self.readers.items():
+            entries = reader.apply(x[self.slices[variable]] + 0.0)
+            entries = as_complex(entries) if variable.is_complex else entries
+            values[variable.name] = entries.reshape(variable.shape)[()]
+        return values
 
     def pack(self, values: Mapping[Variable, Array]) -> Array:
         """x for the given variables, and zero for the rest."""
@@ -44,6 +53,10 @@ class Layout:
         for variable, value in values.items():
             reader = self.readers[variable]
             entries = spread(flat(value, variable.shape), variable.size)
+            if np.iscomplexobj(entries) and not variable.is_complex:
+                hint = "declare it complex, or start from the real part"
+                raise ModelError(f"{variable.name} is real, and its start is complex", hint, variable.span)
+            entries = as_pairs(entries) if variable.is_complex else entries
             x[self.slices[variable]] = reader.adjoint(entries) / reader.column_squares()
         return x
 
@@ -142,20 +155,29 @@ class AffineReader:
         return known[id(root)][1]
 
     def _read(self, node: Expression) -> Affine:
-        if node.is_complex:
-            raise UnsupportedError(f"no solver takes the complex expression {node.words()}")
         if isinstance(node, Variable):
-            return Affine({node: self.layout.readers[node]}, node.size)
+            reader = self.layout.readers[node]
+            return Affine({node: reader}, reader.shape[0])
         assert isinstance(node, Call)
-        function = self.values.function(node)
-        parts = [
-            self._known[id(operand)][1].after(function.operator(slot, node, self.values))
-            for slot, operand in enumerate(node.operands)
-            if not operand.is_constant
-        ]
+        parts = []
+        for slot, operand in enumerate(node.operands):
+            if not operand.is_constant:
+                part = self._known[id(operand)][1]
+                if node.is_complex and not operand.is_complex:
+                    part = part.after(Embedding(operand.size))
+                parts.append(part.after(_operator_of(node, slot, self.values)))
         total = reduce(Affine.plus, parts)
         constant = added_constant(node, self.values)
-        return total if equals(constant, 0) else replace(total, offset=total.offset + constant)
+        if equals(constant, 0):
+            return total
+        constant = as_pairs(spread(constant, node.size)) if node.is_complex else constant
+        return replace(total, offset=constant if equals(total.offset, 0) else total.offset + constant)
+
+
+def _operator_of(node: Call, slot: int, values: Values) -> Operator:
+    function = values.function(node)
+    operator = function.operator(slot, node, values)
+    return on_pairs(operator) if node.is_complex and not function.on_pairs else operator
 
 
 def added_constant(node: Call, values: Values) -> Array:

@@ -9,10 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from optdsl.analysis.affine import Affine, AffineReader, Layout, added_constant
+from optdsl.analysis.bases import is_orthogonal, preferred_bases
 from optdsl.arrays import Array, Shape, flat, is_scalar, times
 from optdsl.atoms import Atom, Elementwise, Groups, Norm, Opposite
-from optdsl.errors import DataError, located
-from optdsl.expressions import Call, Constraint, Curvature, Expression, Model, Sign, Values
+from optdsl.atoms.complex_numbers import Parts
+from optdsl.atoms.spectra import require_symmetric
+from optdsl.errors import DataError, UnsupportedError, located
+from optdsl.expressions import Call, Constraint, Curvature, Expression, Model, Sign, Values, Variable
 from optdsl.expressions.arithmetic import Add, broadcasting
 from optdsl.expressions.convexity import Convexity
 from optdsl.expressions.spelling import Rewriter, operands_of
@@ -81,14 +84,20 @@ class NormalForm:
     def __init__(self, model: Model, values: Values, rewrite: Rewriter | None = None) -> None:
         self.model, self.values = model, values
         self.rewrite = rewrite or Rewriter()
-        self.layout = Layout(model.variables)
+        self.conditions = [self._condition(constraint) for constraint in model.constraints]
+        self.layout = Layout(model.variables, self._bases())
         self.affine = AffineReader(self.layout, values)
         self.convexity = Convexity(values)
         self.sense = -1.0 if model.maximize else 1.0
         self.objective = Total()
         for summand in summands(model.objective):
             self.expand(self.objective, self.rewrite(summand), self.sense, summand)
-        self.conditions = [self._condition(constraint) for constraint in model.constraints]
+
+    def _bases(self) -> dict[Variable, Call]:
+        if not any(map(is_orthogonal, self.model.nodes)):
+            return {}
+        objective = [self.rewrite(summand) for summand in summands(self.model.objective)]
+        return preferred_bases(objective, [condition.expression for condition in self.conditions])
 
     @cached_property
     def is_convex(self) -> bool:
@@ -103,7 +112,15 @@ class NormalForm:
         left, relation, right = constraint.left, constraint.relation, constraint.right
         if relation in (">=", ">>"):
             left, relation, right = right, relation.replace(">", "<"), left
-        return Condition(self.rewrite(left - right), relation, constraint)
+        difference = left - right
+        if difference.is_complex and relation == "<<":
+            hint = "write the real matrix [[A, -B], [B, A]] for A + iB"
+            raise UnsupportedError("semidefinite constraints take real matrices", hint, constraint.span)
+        for side in (left, right) if relation == "<<" else ():
+            with located(constraint.span):
+                require_symmetric(side, constraint.shape, self.values, constraint.relation)
+        difference = Parts.call(difference) if difference.is_complex else difference
+        return Condition(self.rewrite(difference), relation, constraint)
 
     def expand(self, total: Total, root: Expression, weights: Array, origin: Origin) -> Total:
         """Add Σ weights * root to `total`, pushing the weights down through the linear functions."""

@@ -15,6 +15,7 @@ from optdsl.expressions import Call, Expression, Linear, Literal, Values
 from optdsl.expressions.arithmetic import sparse_or_numeric
 from optdsl.expressions.function import Rearranging
 from optdsl.operators import Matrix, Operator, along
+from optdsl.operators.grid import Differences
 
 _MAX_ORDER = 50  # the binomial coefficients are exact in floating point up to here
 
@@ -64,6 +65,8 @@ class Diff(Linear):
 
     def operator(self, slot: int, call: Call, values: Values) -> Operator:
         shape = call.operands[0].shape
+        if self.k == 1 and len(shape) > 1:
+            return Differences(shape, (self.axis % len(shape),), padded=False)
         return _along_axis(Matrix(self._matrix(shape[self.axis])), shape, self.axis)
 
 

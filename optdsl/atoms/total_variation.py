@@ -13,7 +13,9 @@ from optdsl.atoms.euclidean import L2
 from optdsl.atoms.linear import Sum
 from optdsl.errors import ShapeError
 from optdsl.expressions import Call, Expression, Linear, Literal, Values
-from optdsl.expressions.spelling import spelling
+from optdsl.expressions.arithmetic import Add, Negate
+from optdsl.expressions.indexing import Index
+from optdsl.expressions.spelling import operand_of, operands_of, spelling
 from optdsl.operators import Operator
 from optdsl.operators.grid import Differences
 
@@ -74,3 +76,28 @@ def _as_norms_of_differences(call: Call) -> Expression | None:
     if x.ndim > 1:
         return Sum.call(L2.call(Gradient.call(x), axis=Literal(_within_a_pixel(x.ndim))))
     return Sum.call(abs(Diff.call(x))) if x.is_complex else None
+
+
+@spelling(Add)
+def _difference_of_slices(call: Call) -> Expression | None:
+    """u[1:] - u[:-1] or u[:, :-1] - u[:, 1:], of an image."""
+    first, second = call.operands[0], operand_of(call.operands[1], Negate)
+    if second is None or not (image := operands_of(first, Index)) or image[0].ndim < 2:
+        return None
+    if operand_of(second, Index) is not image[0]:
+        return None
+    (x,), cuts = image, [_cut(first), _cut(second)]
+    for axis, size in enumerate(x.shape):
+        later, earlier = {axis: range(1, size)}, {axis: range(size - 1)}
+        if cuts in ([later, earlier], [earlier, later]):
+            return Diff.call(x, axis=axis) if cuts[0] == later else -Diff.call(x, axis=axis)
+    return None
+
+
+def _cut(indexed: Any) -> dict[int, range] | None:
+    """What is kept of each axis that is not kept whole, if the key is all slices."""
+    items = [getattr(item, "value", None) for item in indexed.settings["key"].args]
+    if not all(isinstance(item, slice) for item in items):
+        return None
+    pairs = enumerate(zip(indexed.operands[0].shape, items, strict=False))
+    return {axis: kept for axis, (size, item) in pairs if (kept := range(size)[item]) != range(size)}

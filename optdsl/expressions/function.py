@@ -144,6 +144,7 @@ class Linear(Function):
 
     takes_complex = True
     adds_operands: ClassVar[bool] = False  # a constant operand is an offset, not a factor
+    on_pairs: ClassVar[bool] = False  # its operator reads complex numbers as (real, imaginary) pairs
 
     @classmethod
     def is_linear_in(cls, operands: Sequence[Expression]) -> bool:

@@ -20,6 +20,7 @@ def spelling(*outermost: type[Function]) -> Callable[[Rule], Rule]:
     """Register a rule for calls of these functions. It returns the preferred form, or None.
 
     A rule sees operands that are already rewritten, and in which equal parts are the same node.
+    A rule for `Function` itself sees every call, last.
     """
 
     def register(rule: Rule) -> Rule:
@@ -64,7 +65,7 @@ class Rewriter:
             settings = dict(zip(node.settings, args[count:], strict=True))
             node = Call(node.function, tuple(args[:count]), settings, node.shape)
             node.span = span
-        for rule in () if node.is_constant else _RULES[node.function]:
+        for rule in () if node.is_constant else (*_RULES[node.function], *_RULES[Function]):
             with located(node.span):
                 better = rule(node)
             if better is not None:

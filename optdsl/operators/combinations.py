@@ -11,7 +11,7 @@ import scipy.sparse as sp
 from optdsl.arrays import Array, is_scalar, spread, take
 from optdsl.operators.base import Combination, Operator
 from optdsl.operators.matrix import Matrix, join
-from optdsl.operators.selection import Selection
+from optdsl.operators.selection import Scatter, Selection
 
 
 def compose(outer: Operator, inner: Operator) -> Operator:
@@ -65,7 +65,7 @@ class Product(Combination):
         outer, inner = self.outer, self.inner
         if isinstance(outer, Selection):
             return inner.column_squares(outer.column_squares(weights))
-        if isinstance(inner, Selection) and inner.is_injective:
+        if isinstance(inner, Scatter) or (isinstance(inner, Selection) and inner.is_injective):
             return inner.column_squares(outer.column_squares(weights))
         return super().column_squares(weights)
 
@@ -159,6 +159,10 @@ class Stacked(Combination):
 
     def columns(self, index: Array) -> Matrix:
         return join([part.columns(index) for part in self.parts], axis=0)
+
+    def write_columns(self, index: Array, out: Array) -> None:
+        for part, rows in zip(self.parts, self.places, strict=True):
+            part.write_columns(index, out[rows])
 
     def rows(self, index: Array | slice) -> Operator:
         if not isinstance(index, slice) or index.step is not None:

@@ -154,7 +154,7 @@ class MatrixFree(Operator):
         return MatrixFree(self.operator.T)
 
     def scaled(self, factor: float) -> MatrixFree:
-        return MatrixFree(self.operator * float(factor))
+        return MatrixFree(self.operator * np.asarray(factor).item())
 
     def apply(self, x: Array) -> Array:
         return self._product(self.operator, x)
