@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from optdsl.analysis.affine import Affine, AffineReader, Layout, added_constant
 from optdsl.analysis.bases import is_orthogonal, preferred_bases
+from optdsl.analysis.gathers import Gathers
 from optdsl.arrays import Array, Shape, flat, is_scalar, times
 from optdsl.atoms import Atom, Elementwise, Groups, Norm, Opposite
 from optdsl.atoms.complex_numbers import Parts
@@ -33,6 +34,7 @@ class Term:
     origin: Origin
     groups: Groups | None = None
     shape: Shape = ()  # of the atom's operand
+    source: tuple[Call, Array] | None = None  # the same sum as a node of the graph and signed weights
 
     @property
     def is_convex(self) -> bool:
@@ -45,6 +47,7 @@ class LinearTerm(NamedTuple):
     weights: Array
     argument: Affine
     origin: Origin
+    node: Expression
 
 
 class Formula(NamedTuple):
@@ -87,7 +90,7 @@ class NormalForm:
         self.conditions = [self._condition(constraint) for constraint in model.constraints]
         self.layout = Layout(model.variables, self._bases())
         self.affine = AffineReader(self.layout, values)
-        self.convexity = Convexity(values)
+        self.convexity, self.gathers = Convexity(values), Gathers(values)
         self.sense = -1.0 if model.maximize else 1.0
         self.objective = Total()
         for summand in summands(model.objective):
@@ -136,15 +139,33 @@ class NormalForm:
                     )
                 elif node.is_affine and not (isinstance(node, Call) and node.size == 1 and _is_plain(node)):
                     argument = self.affine(node)
-                    total.linear.append(LinearTerm(weights, argument, origin))
+                    total.linear.append(LinearTerm(weights, argument, origin, node))
                     total.constant += _weighted_sum(weights, argument.offset, node.size)
                 elif isinstance(node, Call) and node.function.is_linear_in(node.operands):
                     total.constant += _weighted_sum(weights, added_constant(node, self.values), node.size)
                     pending.extend(reversed(self._pushed_down(node, weights)))
+                elif counted := self._counted(node, weights):
+                    pending.append(counted)
                 else:
                     assert isinstance(node, Call)
+                    before = len(total.terms)
                     self._add_nonlinear(total, node, weights, origin)
+                    for k, term in enumerate(total.terms[before:], before):
+                        signed = -term.weights if Opposite is type(term.atom) else term.weights
+                        own = signed if isinstance(term.atom, Elementwise) else weights
+                        total.terms[k] = replace(term, source=(node, own))
         return total
+
+    def _counted(self, node: Expression, weights: Array) -> tuple[Expression, Array] | None:
+        """Σ f(U[i]) as Σ counts * f(U), which takes no more memory than U does."""
+        assert isinstance(node, Call)
+        if not issubclass(node.function, Elementwise) or len(node.operands) > 1:
+            return None
+        gather = self.gathers(node.operands[0])
+        if not gather or node.size <= gather.variable.size or any(s.ndim for s in node.settings.values()):
+            return None
+        whole = Call(node.function, (gather.variable,), node.settings, gather.variable.shape)
+        return self.rewrite(whole), gather.weights_on_variable(weights)
 
     def _pushed_down(self, node: Call, weights: Array) -> list[tuple[Expression, Array]]:
         function = self.values.function(node)

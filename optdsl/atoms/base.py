@@ -29,6 +29,7 @@ class Traits:
     domain: Any = (-math.inf, math.inf)
     slope_range: Any = (-math.inf, math.inf)  # its closure is the conjugate's domain
     strictly_convex: Any = False  # or strictly concave: the slope never reaches an end of its range
+    concavity: Any = math.inf  # for a function that is not convex, the least c that makes f + c/2 * t² so
     degree: ClassVar[float | None] = None  # p, if f(a*t) = a^p * f(t) for all a > 0
 
 
@@ -102,6 +103,19 @@ class Elementwise(Atom):
         """A t at which s is a subgradient, for s in `slope_range`."""
         raise NotImplementedError
 
+    def conjugate_terms(self) -> tuple[Array, Array] | None:
+        """(a, b), if the conjugate on `slope_range` is a|s| + b s²/2 plus a constant."""
+        if self.degree == 1:
+            return 0.0, 0.0
+        if self.degree == 2 and not self.settings():
+            heights = {float(self.value(np.float64(side))) for side in (-1, 1)} - {0.0}
+            return (0.0, 0.5 / heights.pop()) if len(heights) == 1 else None
+        return None
+
+    def stiffened(self, factor: float) -> Self:
+        """A concave penalty with its slope at zero multiplied, for continuation."""
+        return self
+
     def settings(self) -> dict[str, Array]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
@@ -158,10 +172,21 @@ class Reduction(Atom):
     """One number for the whole operand, or one for each line along `axis`. A subclass has that field."""
 
     structural = ("axis",)
+    empty: ClassVar[float] = -math.inf
 
     @classmethod
     def shape(cls, x: Expression, axis: Literal | None = None, **others: Expression) -> Shape:
         return reduced_shape(x, axis)
+
+    # With these two, compiled like an elementwise atom's `value`, each line can be a row of `sg`.
+
+    def combine(self, total: Array, t: Array) -> Array:
+        """The result for a line so far, with one more entry. A line starts from `empty`."""
+        raise NotImplementedError
+
+    def share(self, t: Array, total: Array) -> Array:
+        """The derivative of a line's result in its entry t."""
+        raise NotImplementedError
 
 
 def reduced_shape(x: Expression, axis: Literal | None) -> Shape:
@@ -211,9 +236,19 @@ class Proximal(Atom):
     A norm or seminorm also defines `dual_size`, and then a duality gap can prove optimality.
     """
 
+    # When one prox after the other is the prox of the sum:
+    follows_cones: ClassVar[bool] = False  # after clipping entries to a sign
+    follows_l1: ClassVar[bool] = False  # after an l1 prox
+    precedes_entries: ClassVar[bool] = False  # before any cost and bounds that all entries share
+    takes_metric: ClassVar[bool] = False  # `step` may hold one value an entry
+
     def prox(self, t: Array, step: float) -> Array:
         """The z that minimises f(z) + ‖z - t‖² / (2 step)."""
         raise NotImplementedError
+
+    def prox_seconds(self, shape: Shape) -> float:
+        """A rough time, for the planner."""
+        return 5e-8 * math.prod(shape)
 
     def dual_size(self, s: Array) -> float:
         """The least r with s @ t <= r * f(t) for all t."""

@@ -97,6 +97,7 @@ class L2(Euclidean, Reduction):
     """√Σ|x|²"""
 
     name = "l2"
+    empty = 0.0
     axis: int | None = None
 
     def grouping(self, shape: Shape) -> tuple[Groups, Array]:
@@ -104,6 +105,12 @@ class L2(Euclidean, Reduction):
 
     def value(self, x: Array) -> Array:
         return np.sqrt(np.sum(np.abs(x) ** 2, axis=self.axis))
+
+    def combine(self, total: Array, t: Array) -> Array:
+        return np.hypot(total, t)
+
+    def share(self, t: Array, total: Array) -> Array:
+        return t / (total + (total == 0))
 
 
 class GroupL1(Euclidean, Listed):

@@ -88,6 +88,12 @@ class Max(Reduction):
     def value(self, x: Any) -> Array:
         return numeric(sparse_or_numeric(x).max(axis=self.axis))
 
+    def combine(self, total: Array, t: Array) -> Array:
+        return np.maximum(total, t)
+
+    def share(self, t: Array, total: Array) -> Array:
+        return 1.0 * (t == total)
+
     def derivative(self, x: Array) -> Array:
         """Each result's slope in the entries that it reduces. Ties share it."""
         largest = x == x.max(axis=self.axis, keepdims=True)

@@ -12,6 +12,10 @@ from optdsl.expressions.arithmetic import Add, Divide, Negate
 from optdsl.expressions.spelling import one_plus, operand_of, operands_of, other_than, spelling
 
 
+def _sigmoid(t: Array) -> Array:
+    return 1 / (1 + np.exp(np.minimum(-t, 709)))
+
+
 def _sigmoid_slope(t: Array) -> Array:
     small = np.exp(-np.abs(t))
     return small / (1 + small) ** 2
@@ -29,7 +33,7 @@ class Logistic(Elementwise):
         return np.maximum(t, 0) + np.log1p(np.exp(-np.abs(t)))
 
     def slope(self, t: Array) -> Array:
-        return Sigmoid().value(t)
+        return _sigmoid(t)
 
     def bend(self, t: Array) -> Array:
         return _sigmoid_slope(t)
@@ -46,7 +50,7 @@ class Sigmoid(Elementwise):
     curvature, monotone = Curvature.UNKNOWN, Sign.NONNEGATIVE
 
     def value(self, t: Array) -> Array:
-        return 1 / (1 + np.exp(np.minimum(-t, 709)))
+        return _sigmoid(t)
 
     def slope(self, t: Array) -> Array:
         return _sigmoid_slope(t)

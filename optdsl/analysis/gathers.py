@@ -1,0 +1,64 @@
+"""Rows of a variable that an index array picks, as in `U[i]`, read without listing their entries."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+
+from optdsl.arrays import Array, is_scalar
+from optdsl.errors import ShapeError
+from optdsl.expressions import Call, Expression, Values, Variable
+from optdsl.expressions.indexing import Index
+
+
+class Gather:
+    """variable[positions], along the first axis."""
+
+    def __init__(self, node: Call, variable: Variable, positions: Array) -> None:
+        self.node, self.variable, self._given = node, variable, positions
+
+    @cached_property
+    def positions(self) -> Array:
+        """Checked against the data as it is now, since kernels check nothing; none is negative."""
+        positions, length = np.ascontiguousarray(self._given), self.variable.shape[0]
+        if positions.itemsize < 4 or not positions.dtype.isnative:
+            positions = positions.astype(np.int64)
+        unsigned = f"u{positions.itemsize}"
+        if int(positions.view(unsigned).max(initial=0)) >= min(length, np.iinfo(positions.dtype).max):
+            for extreme in (int(positions.max(initial=0)), int(positions.min(initial=0))):
+                if not -length <= extreme < length:
+                    cause = f"index {extreme} is out of range in {self.node.words()}, which has {length} rows"
+                    raise ShapeError(cause, "map raw identifiers with ids(...)", self.node.span)
+            positions = np.where(positions < 0, positions.astype(np.int64) + length, positions)
+        return positions.view(f"i{positions.itemsize}")
+
+    @cached_property
+    def counts(self) -> Array:
+        """How often each row of the variable is picked."""
+        return np.bincount(self.positions, minlength=self.variable.shape[0]).astype(float)
+
+    def weights_on_variable(self, weights: Array) -> Array:
+        """Flat weights for the picked entries, added up on the variable's own."""
+        length, width = self.variable.shape[0], self.node.size // len(self._given)
+        if is_scalar(weights):
+            return np.repeat(weights * self.counts, width)
+        columns = weights.reshape(-1, width).T
+        return np.column_stack([np.bincount(self.positions, column, length) for column in columns]).ravel()
+
+
+class Gathers:
+    """Finds each gather of a model once."""
+
+    def __init__(self, values: Values) -> None:
+        self.values = values
+        self._known: dict[int, Gather] = {}
+
+    def __call__(self, node: Expression) -> Gather | None:
+        if id(node) not in self._known and isinstance(node, Call) and node.function is Index:
+            (variable,), (first, *rest) = node.operands, self.values.function(node).key
+            is_list = isinstance(first, np.ndarray) and first.ndim == 1 and first.dtype.kind in "iu"
+            takes_whole_rows = all(isinstance(item, slice) and item == slice(None) for item in rest)
+            if isinstance(variable, Variable) and is_list and takes_whole_rows and node.size:
+                self._known[id(node)] = Gather(node, variable, first)
+        return self._known.get(id(node))
