@@ -105,12 +105,7 @@ class Elementwise(Atom):
 
     def conjugate_terms(self) -> tuple[Array, Array] | None:
         """(a, b), if the conjugate on `slope_range` is a|s| + b s²/2 plus a constant."""
-        if self.degree == 1:
-            return 0.0, 0.0
-        if self.degree == 2 and not self.settings():
-            heights = {float(self.value(np.float64(side))) for side in (-1, 1)} - {0.0}
-            return (0.0, 0.5 / heights.pop()) if len(heights) == 1 else None
-        return None
+        return (0.0, 0.0) if self.degree == 1 else None
 
     def stiffened(self, factor: float) -> Self:
         """A concave penalty with its slope at zero multiplied, for continuation."""

@@ -39,3 +39,6 @@ class Huber(Elementwise):
 
     def conjugate(self, s: Array) -> Array:
         return s * s / 2
+
+    def conjugate_terms(self) -> tuple[Array, Array]:
+        return 0.0, 1.0

@@ -18,6 +18,8 @@ from optdsl.expressions.spelling import operands_of, scaled, spelling, unscaled
 from optdsl.expressions.values import as_operator, numeric, whole_numbers, with_numbers
 from optdsl.operators import Matrix, Operator, Scatter, Selection, join
 
+_LARGE_OUTER = 2**20  # entries
+
 
 class Reshape(Rearranging):
     name, spelled = "reshape(x, shape)", "reshape"
@@ -168,7 +170,26 @@ def _without_the_product(call: Call) -> Expression:
     return Sum.call(Diag.call(call.operands[0]))
 
 
+class LargeOuter(Function):
+    """Of data, held as its two factors until something needs the entries."""
+
+    name, spelled = "outer(a, b)", "outer"
+    arity = 2
+    raw = True
+
+    @classmethod
+    def shape(cls, a: Expression, b: Expression) -> Shape:
+        return a.size, b.size
+
+    def value(self, a: Any, b: Any) -> Matrix:
+        left, right = (numeric(side).reshape(-1, 1) for side in (a, b))
+        return Matrix(sp.csr_array((len(left), len(right))), left, right)
+
+
 @builder("outer")
 def outer(a: Any, b: Any) -> Expression:
     """The matrix of all products aᵢbⱼ."""
+    a, b = as_expression(a), as_expression(b)
+    if a.size * b.size > _LARGE_OUTER and all(side.is_constant and not side.is_complex for side in (a, b)):
+        return LargeOuter.call(a, b)
     return reshape(a, -1, 1) * reshape(b, 1, -1)

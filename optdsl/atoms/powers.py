@@ -77,6 +77,9 @@ class Square(Elementwise):
     def conjugate(self, s: Array) -> Array:
         return s * s / 4
 
+    def conjugate_terms(self) -> tuple[Array, Array]:
+        return 0.0, 0.5
+
 
 class Sqrt(Elementwise):
     """√x"""

@@ -41,9 +41,13 @@ class QuadForm(Coupled):
             form.curvature = Curvature.CONVEX
         return form
 
+    @property
+    def matrix(self) -> Operator:
+        return as_operator(self.Q)
+
     @cached_property
     def symmetric(self) -> Operator:
-        return symmetric_part(as_operator(self.Q))
+        return symmetric_part(self.matrix)
 
     @cached_property
     def curvature(self) -> Curvature:  # type: ignore[override]
@@ -78,15 +82,15 @@ class QuadForm(Coupled):
 
 @spelling(MatMul)
 def _written_as_products(call: Call) -> Expression | None:
-    """(x@Q)@x or x@(Q@x), with scalar factors anywhere."""
+    """(x@Q)@x or x@(Q@x), with scalar factors anywhere. x may itself be scaled entry by entry."""
     if call.ndim:
         return None
     for product, vector in (call.operands, call.operands[::-1]):
-        (first, product), (second, vector) = unscaled(product), unscaled(vector)
+        (first, product), (second, vector) = (unscaled(side, only_scalars=True) for side in (product, vector))
         if not (pair := operands_of(product, MatMul)) or not any(side.is_constant for side in pair):
             continue
         Q, inner = pair if pair[0].is_constant else pair[::-1]
-        third, inner = unscaled(inner)
-        if inner is vector and Q.ndim == 2 and all(f is None or not f.ndim for f in (first, second, third)):
+        third, inner = unscaled(inner, only_scalars=True)
+        if inner is vector and Q.ndim == 2:
             return scaled(first, scaled(second, scaled(third, QuadForm.call(vector, Q))))
     return None

@@ -16,6 +16,7 @@ from optdsl.expressions.graph import MAX_GENERATED, Call, Expression, as_express
 from optdsl.expressions.traits import Sign
 from optdsl.expressions.values import Values, as_operator, numeric, with_numbers
 from optdsl.operators import Matrix, Operator, Selection, along
+from optdsl.operators.radial import RadialKernel
 
 
 def broadcasting(source: Shape, target: Shape, scale: Array = 1.0) -> Selection:
@@ -110,6 +111,8 @@ class Multiply(Broadcasting, Bilinear):
         for matrix, other in ((a, b), (b, a)):
             if isinstance(matrix, Operator) and np.ndim(other) == 0:
                 return matrix.scaled(numeric(other))  # type: ignore[attr-defined]
+            if isinstance(matrix, RadialKernel) and (kernel := matrix.times_entries(other)):
+                return kernel
             if sp.issparse(matrix):
                 return sp.csr_array(sparse_or_numeric(matrix).multiply(sparse_or_numeric(other)))
         return times(numeric(a), numeric(b))
@@ -171,6 +174,8 @@ class MatMul(Bilinear):
             return as_operator(a).apply(numeric(b))
         if isinstance(a, np.ndarray) and len(b.shape) == 2:
             return as_operator(b).T.apply(numeric(a).T).T
+        if isinstance(a, RadialKernel) or isinstance(b, RadialKernel):
+            return a.times(b) if isinstance(a, RadialKernel) else b.T.times(a.T).T
         if isinstance(a, Matrix) or isinstance(b, Matrix):
             return as_operator(a).matrix().times(as_operator(b).matrix())
         if isinstance(a, Operator) or isinstance(b, Operator):

@@ -97,12 +97,14 @@ def one_plus(node: Expression) -> Expression | None:
     return other_than(operands_of(node, Add), 1)
 
 
-def unscaled(node: Expression) -> tuple[Expression | None, Expression]:
+def unscaled(node: Expression, only_scalars: bool = False) -> tuple[Expression | None, Expression]:
     """(factor, core) with node = factor * core for a constant factor; None stands for 1."""
     factor: Expression | None = None
     while isinstance(node, Call) and node.function in (Multiply, Divide, Negate):
         constants = [operand for operand in node.operands if operand.is_constant]
         if not node.function.is_linear_in(node.operands) or node.is_constant:
+            break
+        if only_scalars and any(constant.ndim for constant in constants):
             break
         core = next(operand for operand in node.operands if not operand.is_constant)
         step = (

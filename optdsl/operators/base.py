@@ -26,11 +26,20 @@ class Operator(ABC):
     shape: tuple[int, int]
     explicit = True  # whether `columns` is cheap; false where each column costs a product
 
+    @property
+    def definiteness(self) -> int:
+        """1 or −1 if the map is by its make symmetric and semidefinite of that sign; or else 0."""
+        return 0
+
     @abstractmethod
     def apply(self, x: Array) -> Array: ...
 
     @abstractmethod
     def adjoint(self, y: Array) -> Array: ...
+
+    def adjoints(self, vectors: Array) -> Array:
+        """The adjoint of each row of `vectors`, in one pass over the data where that can be."""
+        return np.array([self.adjoint(y) for y in vectors])
 
     @abstractmethod
     def columns(self, index: Array) -> Matrix:

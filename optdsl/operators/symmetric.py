@@ -7,16 +7,19 @@ import scipy.sparse as sp
 
 from optdsl.arrays import EPSILON, Array
 from optdsl.operators.base import Operator
-from optdsl.operators.matrix import Matrix, MatrixFree
+from optdsl.operators.matrix import MatrixFree
 
 _TILE = 256
 _SMALL = 500  # up to this order a matrix-free map is written out to be checked
 
 
-def symmetric_part(square: Matrix | MatrixFree) -> Operator:
+def symmetric_part(square: Operator) -> Operator:
     """The map itself, with no copy, if it is symmetric already."""
+    if square.definiteness:
+        return square
     if isinstance(square, MatrixFree):
         return MatrixFree((square.operator + square.operator.T) * 0.5)
+    square = square.matrix()
     if not square.rank and _is_symmetric(square.entries):
         return square
     half = square.scaled(0.5)
@@ -36,6 +39,8 @@ def _is_symmetric(entries: Array) -> bool:
 
 def is_semidefinite(symmetric: Operator, sign: int = 1) -> bool:
     """Whether sign * Q has no eigenvalue below zero by more than rounding, in any units of its rows."""
+    if symmetric.definiteness:
+        return symmetric.definiteness == sign
     if not symmetric.explicit and symmetric.shape[0] > _SMALL:
         return False
     matrix = symmetric.matrix()
