@@ -12,7 +12,15 @@ import scipy.sparse as sp
 from optdsl.arrays import Array, Shape, flat, times
 from optdsl.errors import DataError, ShapeError
 from optdsl.expressions.function import Linear, Rearranging, builder
-from optdsl.expressions.graph import MAX_GENERATED, Call, Expression, as_expression, both_shapes, broadcast
+from optdsl.expressions.graph import (
+    MAX_GENERATED,
+    Call,
+    Expression,
+    as_expression,
+    both_shapes,
+    broadcast,
+    shape_of,
+)
 from optdsl.expressions.traits import Sign
 from optdsl.expressions.values import Values, as_operator, numeric, with_numbers
 from optdsl.operators import Matrix, Operator, Selection, along
@@ -109,7 +117,7 @@ class Multiply(Broadcasting, Bilinear):
         if all(isinstance(side, np.ndarray) and side.dtype == bool for side in (a, b)):
             return a & b  # still a mask, as in NumPy, and not the indices 0 and 1
         for matrix, other in ((a, b), (b, a)):
-            if isinstance(matrix, Operator) and np.ndim(other) == 0:
+            if isinstance(matrix, Operator) and not shape_of(other):
                 return matrix.scaled(numeric(other))  # type: ignore[attr-defined]
             if isinstance(matrix, RadialKernel) and (kernel := matrix.times_entries(other)):
                 return kernel
