@@ -43,6 +43,14 @@ class Model:
         return list(walk([self.objective, *sides, *self.names.values()]))
 
     @cached_property
+    def largest_size(self) -> int:
+        return max(node.size for node in self.nodes)
+
+    def __getstate__(self) -> dict[str, object]:
+        """Arguments go first, so that pickling a long sum does not recurse."""
+        return {"nodes": self.nodes} | vars(self)
+
+    @cached_property
     def variables(self) -> tuple[Variable, ...]:
         """In the order in which they were made."""
         found = (node for node in self.nodes if isinstance(node, Variable))

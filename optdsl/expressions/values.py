@@ -47,6 +47,21 @@ class Values:
         self._functions: dict[int, tuple[Call, Function]] = {}
         self._operators: dict[int, tuple[Any, Matrix]] = {}
 
+    def varied(self, changes: Iterable[tuple[Expression, Any]]) -> Values:
+        """The same reading with other values for some nodes. What does not depend on them is shared."""
+        other = Values(changes, self.seed, self.training)
+        stale = set(other._known)
+        for key, entry in self._known.items():  # arguments come first
+            if key in stale or not stale.isdisjoint(map(id, entry[0].args)):
+                stale.add(key)
+            else:
+                other._known[key] = entry
+        other._functions = {
+            key: entry for key, entry in self._functions.items() if stale.isdisjoint(map(id, entry[0].args))
+        }
+        other._operators = dict(self._operators)
+        return other
+
     def stored(self, root: Expression) -> Any:
         """The value in its own form: an array of any type, a sparse matrix, a table, an operator or text."""
         known = self._known

@@ -119,6 +119,9 @@ class SideBySide(Combination):
     def adjoint(self, y: Array) -> Array:
         return np.concatenate([part.adjoint(y) for part in self.parts])
 
+    def adjoints(self, vectors: Array) -> Array:
+        return np.hstack([part.adjoints(vectors) for part in self.parts])
+
     def columns(self, index: Array) -> Matrix:
         owner = np.searchsorted(self.edges, index, side="right") - 1
         owners = np.unique(owner) if len(index) else [0]

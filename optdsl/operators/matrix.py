@@ -42,6 +42,11 @@ class Matrix(Operator):
         product = storage.product(self.entries, y, transposed=True)
         return product + self.right @ (self.left.T @ y) if self.rank else product
 
+    def adjoints(self, vectors: Array) -> Array:
+        if self.is_sparse or self.rank or self.entries.dtype != float:
+            return np.ascontiguousarray(self.adjoint(vectors.T).T)
+        return vectors @ self.entries
+
     def columns(self, index: Array, scale: Array = 1.0, dtype: Any = float, out: Array = None) -> Matrix:
         """The columns, stored one after another; optionally with rows scaled, and in single precision."""
         left = self.left * (scale if is_scalar(scale) else scale[:, None])
