@@ -9,12 +9,17 @@ import numpy as np
 from optdsl.analysis.bounds import Bound, holds_between_constants, read_bound
 from optdsl.analysis.budgets import BudgetCollector, Budgets
 from optdsl.analysis.folding import Folder
+from optdsl.analysis.margins import check_labels
 from optdsl.analysis.normal_form import Condition, Formula, LinearTerm, NormalForm, Term
 from optdsl.analysis.smooth import Smooth
 from optdsl.arrays import spread, take
-from optdsl.atoms import Coupled, Elementwise
+from optdsl.atoms import Coupled, Elementwise, Groups
+from optdsl.atoms.chebyshev import Chebyshev
+from optdsl.atoms.extremes import Max
+from optdsl.atoms.powers import Abs
 from optdsl.errors import DataError, located
 from optdsl.expressions import Constraint
+from optdsl.expressions.spelling import operand_of
 
 
 class Role(NamedTuple):
@@ -34,8 +39,10 @@ class Composite:
         self.form, self.layout, self.constant = form, form.layout, form.objective.constant
         self.roles: list[Role] = []
         self.loose: list[Term | Formula | Condition] = []
+        self.folded: set[Term] = set()  # the terms that make up the penalty
         self.bounds: list[Bound] = []
         self.conflict: list[Constraint] = []
+        check_labels(form.objective)
         folder = Folder(form.layout)
         self.smooth = Smooth(
             form.layout, [term for term in form.objective.terms if self._place(term, folder)]
@@ -46,6 +53,9 @@ class Composite:
             if not np.isfinite(np.sum(folder.linear)):
                 raise DataError(f"{part.origin.words()} holds an infinite value", span=part.origin.span)
         for formula in form.objective.formulas:
+            if (norms := _as_chebyshev_norms(form, formula)) and folder.fold(norms):
+                self.roles.append(Role(formula, "convex, nonsmooth, separable by group, with a prox"))
+                continue
             self._leave(formula, f"{'a convex' if formula.is_convex else 'a'} formula of nonlinear parts")
         self.budgets = self._place_conditions(folder)
         self.penalty = folder.finish()
@@ -57,6 +67,7 @@ class Composite:
         with located(term.origin.span):
             folded = folder.fold(term)
         if folded:
+            self.folded.add(term)
             kind = "smooth" if atom.smooth else "nonsmooth"
             by = "entry" if term.groups is None else f"group ({len(term.groups):,} groups)"
             self.roles.append(Role(term, f"{shape}, {kind}, separable by {by}, with a prox"))
@@ -115,3 +126,13 @@ class Composite:
             ]
         if not self.conflict and self.budgets and (condition := self.budgets.out_of_reach(lower, upper)):
             self.conflict = [condition.origin, *(bound.condition.origin for bound in self.bounds)]
+
+
+def _as_chebyshev_norms(form: NormalForm, formula: Formula) -> Term | None:
+    """max(abs(t)), along an axis or not, as the group norm that it is."""
+    moduli = operand_of(formula.expression, Max)
+    t = None if moduli is None else operand_of(moduli, Abs)
+    if t is None or not t.is_affine or t.is_complex or not formula.is_convex:
+        return None
+    groups = Groups.along(t.shape, form.values.function(formula.expression).axis)
+    return Term(Chebyshev(), form.affine(t), formula.weights, formula.origin, groups)

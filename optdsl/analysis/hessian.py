@@ -9,7 +9,10 @@ from optdsl import operators
 from optdsl.analysis.smooth import Curvatures
 from optdsl.arrays import Array, take
 from optdsl.operators import Matrix, Operator
+from optdsl.operators.deflated import Deflated
 from optdsl.operators.storage import row_chunks
+
+_SHIFTS = (0.0, 1e-13, 1e-11, 1e-9, 1e-6, 1e-3, 1.0, 1e3)
 
 
 def hessian(
@@ -36,7 +39,10 @@ def hessian(
         )
     for factor, operator, reader in curvatures.coupled:
         read = operators.compose(reader, block).matrix()
-        part = read.T.times(operators.compose(operator, read).matrix()).scaled(factor)
+        if isinstance(operator, Deflated):
+            part = Matrix(factor * operator.congruent(read))
+        else:
+            part = read.T.times(operators.compose(operator, read).matrix()).scaled(factor)
         total = part if total is None else total.plus(part)
     total = total or operators.zero(width, width)
     return sp.csc_array(total.entries) if keep_sparse and total.is_plain_sparse else total.to_dense()
@@ -48,18 +54,18 @@ class Factorization:
     With a shift, a solve runs far along any direction of no curvature in which the right side points.
     """
 
-    def __init__(self, matrix: Array) -> None:
+    def __init__(self, matrix: Array, shifts: tuple[float, ...] = _SHIFTS) -> None:
         from scipy.linalg import lapack
 
         diagonal = matrix.diagonal()
         self.units = 1 / np.sqrt(np.where(diagonal > 0, diagonal, 1))
-        for self.shift in (0.0, 1e-13, 1e-11, 1e-9, 1e-6, 1e-3, 1.0, len(matrix)):  # noqa: B020
+        for self.shift in shifts:  # noqa: B020
             scaled = matrix * self.units
             scaled *= self.units[:, None]
             scaled.flat[:: len(matrix) + 1] += self.shift
             self.factor, failed = lapack.dpotrf(scaled.T, lower=True, overwrite_a=True, clean=False)
-            self.smallest_pivot = float(np.min(self.factor.diagonal(), initial=1)) ** 2
-            if not failed and self.smallest_pivot > 1e-14:
+            self.smallest_pivot = 0.0 if failed else float(np.min(self.factor.diagonal(), initial=1)) ** 2
+            if self.smallest_pivot > 1e-14:
                 break
 
     def solve(self, right: Array) -> Array:

@@ -55,7 +55,7 @@ class Objective:
 
     def __init__(self, composite: Composite, extra: Sequence[Outer] = ()) -> None:
         self.composite, self.smooth, self.penalty = composite, composite.smooth, composite.penalty
-        self.outers = [*map(self._outer, composite.form.objective.formulas), *extra]
+        self.outers = [*(self._outer(part) for part in composite.loose if isinstance(part, Formula)), *extra]
         self.tape = Tape(composite.form, [outer.root for outer in self.outers]) if self.outers else None
         self.is_convex = composite.form.objective.is_convex and not extra
         self.has_gauss_newton = bool(self.outers) and all(outer.atom is not None for outer in self.outers)
@@ -98,6 +98,11 @@ class Local:
     @cached_property
     def value(self) -> float:
         return self.loss + self.objective.penalty.value(self.x)
+
+    def value_without(self, count: int) -> float:
+        """The value less the last `count` outer terms."""
+        formulas = sum(outer.value(t) for outer, t in self._outers[: len(self._outers) - count])
+        return self.point.loss + formulas + self.objective.penalty.value(self.x)
 
     @cached_property
     def size(self) -> float:

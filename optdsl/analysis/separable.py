@@ -171,6 +171,9 @@ class Separable:
             members = cost.groups.members
             factor = cost.scale * cost.weights[cost.groups.owner]
             near = np.divide(wanted[members], factor, out=np.zeros(len(members)), where=factor > 0)
+            if self.is_bounded and cost.norm.filled is not Norm.filled:
+                ends = ((v - end)[members] / np.where(factor > 0, factor, 1) for end in (high, low))
+                near = cost.norm.filled(cost.scale * x[members], near, *ends, cost.groups)  # type: ignore[call-arg]
             pulls[members] = factor * cost.norm.subgradient(cost.scale * x[members], near, cost.groups)
         return pulls
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -42,6 +43,9 @@ class Loss:
     def factor(self) -> Array:
         """From the atom's slope to the slope in u."""
         return self.weights * self.scale
+
+    def reweigh(self, weights: Array, offset: Array) -> None:
+        self.weights, self.offset, self.factor = weights, offset, weights * self.scale
 
     def argument(self, u: Array) -> Array:
         t = u[self.rows] if equals(self.scale, 1) else self.scale * u[self.rows]
@@ -96,8 +100,8 @@ class Smooth:
         self.layout = layout
         self.losses: list[Loss] = []
         self._rows: dict[Hashable, tuple[slice, Operator, list[Loss]]] = {}
-        self.height = 0
-        for term in terms:
+        self.height, self.terms = 0, list(terms)
+        for term in self.terms:
             self._add(term)
         cores = [core for _, core, _ in self._rows.values()]
         self.design = operators.stacked(cores) if cores else operators.zero(0, layout.size)
@@ -141,11 +145,34 @@ class Smooth:
             return argument.core(self.layout).adjoint(rest)
         rows, core, sharing = self._rows[argument.key]
         for loss in sharing:
-            if not loss.is_coupled and np.all(loss.factor):
+            if not (loss.is_coupled and loss.atom.quadratic) and np.all(loss.factor):
                 local = slice(None) if isinstance(loss.rows, slice) else loss.rows - rows.start
                 loss.tilt = loss.tilt - rest[local] / loss.factor
                 rest[local] = 0
         return core.adjoint(rest) if rest.any() else 0.0
+
+    @property
+    def is_one_sum(self) -> bool:
+        """Whether every loss is a sum over the rows of one map, so that a sample of them stands for all."""
+        return len(self._rows) == 1 and not any(loss.is_coupled for loss in self.losses)
+
+    def sampled(self, rows: Array) -> Smooth:
+        """The estimate of `is_one_sum` losses from some ascending rows."""
+        sample, place = copy(self), np.full(self.height, -1)
+        sample.design, sample.height, place[rows] = self.design.rows(rows), len(rows), np.arange(len(rows))
+        sample.losses = []
+        for loss in self.losses:
+            kept = rows if isinstance(loss.rows, slice) else np.flatnonzero(place[loss.rows] >= 0)
+            weights, scale, offset, tilt = (
+                take(p, kept) for p in (loss.weights, loss.scale, loss.offset, loss.tilt)
+            )
+            own = slice(None) if isinstance(loss.rows, slice) else place[loss.rows[kept]]
+            weights = weights * self.height / len(rows)
+            sample.losses.append(
+                Loss(loss.atom.restricted(kept), own, weights, scale, offset, loss.origin, tilt)
+            )
+        sample._rows = {None: (slice(None), sample.design, sample.losses)}
+        return sample
 
     def is_explicit(self, loss: Loss) -> bool:
         """Whether the entries of a loss's Hessian in x can be read."""

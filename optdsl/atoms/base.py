@@ -216,6 +216,13 @@ class Coupled(Atom):
     def conjugate(self, s: Array) -> Array:
         raise NotImplementedError
 
+    def stays_inside(self, t: Array, shift: Array) -> bool:
+        """Whether the gradient, moved to first order, keeps clear of values that it only approaches.
+
+        Only for a strictly convex atom whose `slope_range` does not tell.
+        """
+        raise NotImplementedError
+
     def far_slope(self, direction: Array) -> tuple[float, bool]:
         """The slope far along a direction, and whether it is only approached. Infinite if unknown."""
         return (math.inf if direction.any() else 0.0), False

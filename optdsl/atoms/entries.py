@@ -20,3 +20,9 @@ SETTINGS = 12  # the first column of f's settings
 def entry_prox(table: Array, j: int, point: float, step: float) -> float:
     """The prox of entry j's own costs, without its group's."""
     raise NotImplementedError
+
+
+@slot
+def unbounded_prox(table: Array, j: int, point: float, step: float) -> float:
+    """The same without its bounds."""
+    raise NotImplementedError

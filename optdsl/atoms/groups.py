@@ -128,6 +128,11 @@ class Norm(Atom):
         raise NotImplementedError
 
     @staticmethod
+    def filled(t: Array, near: Array, low: Array, high: Array, groups: Groups) -> Array:
+        """`near`, moved between `low` and `high` towards the subgradients, for a norm with many at t."""
+        return near
+
+    @staticmethod
     def bend(t: Array, directions: Array, groups: Groups) -> Array:
         """The Hessian at t times each column of `directions`, and zero in groups that are zero.
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
@@ -19,7 +19,9 @@ from optdsl.certificates.multipliers import multipliers
 from optdsl.certificates.rays import find_ray
 from optdsl.certificates.repair import NewtonStep, newton_step
 from optdsl.certificates.rounding import Rounding
+from optdsl.certificates.support import Support
 from optdsl.certificates.verdict import DUALITY_GAP, NONE, RESIDUALS, Verdict, relative, unbounded
+from optdsl.expressions import Constraint
 from optdsl.status import Status
 
 
@@ -42,9 +44,14 @@ class GapCertifier:
         """Only the objective, for a point that is not expected to be optimal."""
         return Verdict(point.loss + self.composite.penalty.value(point.x) + self.composite.constant)
 
-    def check(self, point: Point, prices: Array = None, final: bool = False) -> Verdict:
-        """`prices` are the budgets' multipliers. `final` asks for every means, whatever it costs."""
-        composite, trial = self.composite, _Trial(self, point, prices)
+    def check(
+        self, point: Point, prices: Array = None, final: bool = False, support: Support | None = None
+    ) -> Verdict:
+        """`prices` are the budgets' multipliers, and `support` stands for the loose parts.
+
+        `final` asks for every means, whatever it costs.
+        """
+        composite, trial = self.composite, _Trial(self, point, prices, support)
         objective = trial.objective + composite.constant
         if not math.isfinite(trial.objective + trial.v.sum()):
             return Verdict(objective if objective == objective else math.inf)
@@ -69,15 +76,14 @@ class GapCertifier:
                 gap, certificate = max(forecast * self._optimism, 2 * target), NONE
         proved = certificate != NONE and trial.residual <= self.tol
         proved = proved and (gap <= target or (is_settled and gap <= trial.rounding.objective))
-        duals = partial(multipliers, composite, trial.dual.penalty, point.x, trial.v, trial.prices)
         status = Status.OPTIMAL if proved else None
-        return Verdict(objective, relative(gap, size), trial.residual, status, certificate, duals=duals)
+        return Verdict(objective, relative(gap, size), trial.residual, status, certificate, duals=trial.duals)
 
 
 class _Trial:
     """One iterate under examination. v is the pull on x that the penalty must balance."""
 
-    def __init__(self, certifier: GapCertifier, point: Point, prices: Array) -> None:
+    def __init__(self, certifier: GapCertifier, point: Point, prices: Array, support: Support | None) -> None:
         self.composite, self.random, self.point = certifier.composite, certifier.random, point
         self.objective = point.loss + self.composite.penalty.value(point.x)
         self.v, self.dual, self.prices = -point.gradient, certifier.dual, prices
@@ -86,6 +92,19 @@ class _Trial:
         self._unspent, self._push = (0.0, 0.0), 0.0
         if self.composite.budgets:
             self._price_budgets()
+        self.support, self._in_wholes = support, np.zeros(len(point.x) if support else 1, dtype=bool)
+        if support:
+            self.objective, self.residual = (
+                self.objective + support.value,
+                max(self.residual, support.residual),
+            )
+            self.v, self._push = self.v - support.push, np.abs(self._push) + np.abs(support.push)
+            for whole in support.wholes:
+                self._in_wholes[whole.index] = True
+
+    def duals(self) -> dict[Constraint, Array]:
+        folded = multipliers(self.composite, self.dual.penalty, self.point.x, self.v, self.prices)
+        return folded | self.support.duals if self.support else folded
 
     def _price_budgets(self) -> None:
         """Move the budgets into the objective. A linear one's price shrinks with the dual point."""
@@ -118,10 +137,17 @@ class _Trial:
         return Rounding(self.point, self.dual.penalty, self.random, self._push)
 
     def gap(self, v: Array, move: Array = None, at_most: float = 1.0) -> tuple[float, str, Fit]:
-        fit = self.dual.fit(self.point.x, v, at_most)
+        x, support, estimate, taken = self.point.x, self.support, 0.0, 0.0
+        if support and support.wholes and at_most:
+            excess = (v - np.clip(v, self.dual.low, self.dual.high)) * (self._in_wholes & self.dual.is_rigid)
+            left, at_most, taken = support.absorb(x, excess)
+            v, estimate = v - excess, self._cost_of(left) if left.any() else 0.0
+        fit = self.dual.fit(x, v, at_most)
         losses, exact = loss_gap(self.point, fit.scale, move)
-        gap = losses + fit.gap + self._unspent[0] + fit.scale * self._unspent[1]
-        return gap if gap == gap else math.inf, DUALITY_GAP if exact else RESIDUALS, fit
+        gap = losses + fit.gap + self._unspent[0] + fit.scale * self._unspent[1] + estimate
+        if support:
+            gap += abs(support.value - fit.scale * (support.push @ x - support.offset + taken))
+        return gap if gap == gap else math.inf, DUALITY_GAP if exact and not estimate else RESIDUALS, fit
 
     def _forgiven(self, v: Array) -> Array:
         """v, moved towards the penalty's subgradient by no more than its own rounding error."""
@@ -147,7 +173,7 @@ class _Trial:
         """Put the pull right on the rigid entries that can move, and on any that it then leaves outside."""
         x, design, penalty = self.point.x, self.point.smooth.design, self.dual.penalty
         curvatures, violations = self.point.smooth.curvatures(self.point.u), penalty.violations(x, self.v)
-        chosen = self.dual.is_rigid & Face(penalty, x).movable
+        chosen = self.dual.is_rigid & Face(penalty, x).movable & ~self._in_wholes
         for _ in range(3):
             chosen |= outside
             index = np.flatnonzero(chosen)
@@ -156,6 +182,7 @@ class _Trial:
             stays_inside = self._stays_inside(newton)
             if not (newton.is_exact and stays_inside):
                 guesses = [newton.step, np.where(chosen, x, 0), np.where(chosen, penalty.violations(x, v), 0)]
+                guesses = [guess * ~self.support.involved for guess in guesses] if self.support else guesses
                 self.ray = find_ray(self.composite, guesses, self.random)
                 if self.ray is not None or not stays_inside:
                     return math.inf, NONE
@@ -174,7 +201,12 @@ class _Trial:
     def _stays_inside(self, newton: NewtonStep) -> bool:
         """A minimiser exists if the dual point keeps clear of slopes that the losses only approach."""
         for loss, slope in zip(self.losses, self.point.slopes, strict=True):
-            if loss.atom.strictly_convex:
+            if loss.is_coupled and loss.atom.offers("stays_inside"):
+                if not loss.atom.stays_inside(
+                    loss.argument(self.point.u), loss.scale * newton.move[loss.rows]
+                ):
+                    return False
+            elif loss.atom.strictly_convex:
                 change = loss.bent(self.point.u, newton.move)
                 low, high = loss.atom.slope_range
                 if np.any(change < 0.5 * (low - slope) - 1e-300) or np.any(

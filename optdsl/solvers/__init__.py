@@ -2,14 +2,20 @@
 
 from optdsl.solvers.base import Refusal, Request, Solver
 from optdsl.solvers.cd import CoordinateDescent
+from optdsl.solvers.descent import DESCENT_SOLVERS
 from optdsl.solvers.driver import Driver
 from optdsl.solvers.fista import Fista
 from optdsl.solvers.least_squares import LeastSquares
+from optdsl.solvers.multipliers import MULTIPLIER_METHODS
+from optdsl.solvers.spectral.determinant import DeterminantNewton
 
 SOLVERS: list[type[Solver]] = [
     LeastSquares,
+    *DESCENT_SOLVERS,
+    DeterminantNewton,
     CoordinateDescent,
     Fista,
+    *MULTIPLIER_METHODS,
 ]
 
 __all__ = ["SOLVERS", "Driver", "Refusal", "Request", "Solver"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,6 +11,7 @@ from optdsl.analysis import Composite
 from optdsl.analysis.normal_form import Origin
 from optdsl.arrays import Array
 from optdsl.certificates import Verdict
+from optdsl.certificates.support import Support
 from optdsl.codegen import Program
 from optdsl.errors import ModelError
 
@@ -83,6 +84,9 @@ class Solver(ABC):
     max_iter: ClassVar[int] = 1_000_000
     patience: ClassVar[int] = 12  # checks in a row without progress that count as a stall
     seconds: float  # the estimated run time
+    # What the last verdict rested on besides x, for a solver that runs this one inside it.
+    prices: Array = None
+    support: Support | None = None
 
     def __init__(self, composite: Composite, request: Request) -> None:
         self.composite, self.request = composite, request
@@ -107,17 +111,24 @@ class Solver(ABC):
                 )
             if isinstance(allowed, type) and not (isinstance(value, allowed | int) and value > 0):
                 raise ModelError(f"the option {name} is {value!r}", f"give a positive {allowed.__name__}")
-        self.settings.append(Setting(name, value, reason))
+        self.explain(name, value, reason)
         return value
 
-    def require_composite(self) -> None:
-        """Refuse unless the model is convex, and smooth but for a part with a prox."""
+    def explain(self, name: str, value: Any, reason: str) -> None:
+        self.settings.append(Setting(name, value, reason))
+
+    def require_composite(self, loose: Sequence[Any] | None = None, concave_penalty: bool = False) -> None:
+        """Refuse unless the model is convex, and smooth but for a part with a prox.
+
+        `loose` replaces the composite's own list, for a solver that has a use for some of those parts.
+        """
         composite = self.composite
-        for part in composite.loose:
+        for part in composite.loose if loose is None else loose:
             description = next(role for role in composite.roles if role.part is part).description
             raise Refusal(f"is {description}", part.origin)
+        concave_penalty = concave_penalty and not composite.loose and not composite.budgets
         for term in composite.form.objective.terms:
-            if not term.is_convex:
+            if not term.is_convex and (term.atom.smooth or not concave_penalty):
                 raise Refusal("is not convex", term.origin)
 
     def product_seconds(self) -> float:

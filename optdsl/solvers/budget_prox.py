@@ -6,13 +6,15 @@ the root of a monotone function of one number, and the last solve's price is a g
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from optdsl.analysis import Composite
-from optdsl.arrays import Array, spread
+from optdsl.analysis.wholes import Whole
+from optdsl.arrays import Array, spread, take
 from optdsl.atoms.entries import GROUP_KIND, GROUP_WEIGHT, RIDGE, SCALE, SHIFT, WEIGHT
 from optdsl.atoms.roots import ROOT_STEPS, discount, false_position
 from optdsl.codegen import Program, kernel
@@ -94,38 +96,67 @@ def prox_within_budgets(
 class Prox:
     """The prox in a diagonal metric. It leaves out the penalty's linear term, which belongs in the gradient."""
 
-    def __init__(self, composite: Composite) -> None:
+    def __init__(self, composite: Composite, wholes: Sequence[Whole] = ()) -> None:
+        self.wholes, self.push = wholes, np.zeros(composite.layout.size if wholes else 0)
         self.penalty, self.budgets = replace(composite.penalty, linear=0.0), composite.budgets
-        self.whole = self.penalty.plus(self.budgets.cost, 1.0) if self.budgets else self.penalty
+        self.together = self.penalty.plus(self.budgets.cost, 1.0) if self.budgets else self.penalty
         entry_points = [prox_blocks, prox_within_budgets] if self.budgets else [prox_blocks]
-        self.program = Program.of(entry_points, bindings(self.whole))
+        self.program = Program.of(entry_points, bindings(self.together))
         self.prices = np.zeros(len(self.budgets)) if self.budgets else None
 
     @cached_property
     def _layout(self) -> tuple[Array, Array, Array, Array]:
         """The entries' order, the blocks' starts, each budget's first block, and the tables in that order."""
-        blocks, edges = self.whole.blocks, np.zeros(1, dtype=np.intp)
+        blocks, edges = self.together.blocks, np.zeros(1, dtype=np.intp)
         if not (budgets := self.budgets):
-            return blocks.members, blocks.starts, edges, (table_of(self.whole)[blocks.members],)
+            return blocks.members, blocks.starts, edges, (table_of(self.together)[blocks.members],)
         count = len(budgets)
-        owner = np.full(self.whole.size, count)
+        owner = np.full(self.together.size, count)
         owner[budgets.sets.members] = budgets.sets.owner
         owner = owner[blocks.members[blocks.starts[:-1]]]
         blocks, edges = (
             blocks.chosen(np.argsort(owner, kind="stable")),
             np.searchsorted(np.sort(owner), range(count + 1)),
         )
-        cost, size = budgets.cost, self.whole.size
+        cost, size = budgets.cost, self.together.size
         costs = np.column_stack(
             [additive_columns(cost), spread(cost.centre, size), spread(cost.linear, size)]
         )
         tables = tuple(
-            part[blocks.members] for part in (table_of(self.whole), additive_columns(self.penalty), costs)
+            part[blocks.members] for part in (table_of(self.together), additive_columns(self.penalty), costs)
         )
         self._floors, self._reach = np.where(budgets.is_equality, -np.inf, 0.0), np.ones(count)
         return blocks.members, blocks.starts, edges, tables
 
+    def forget(self) -> None:
+        """Drop the multipliers of a prox that only made the start feasible."""
+        self.push[:] = 0
+        if self.prices is not None:
+            self.prices[:] = 0
+
     def __call__(self, point: Array, steps: Array) -> Array:
+        """Steps must be equal within a whole that takes no metric. `push` becomes the wholes' subgradient."""
+        point = point.copy() if self.wholes else point
+        for whole in (whole for whole in self.wholes if whole.comes_first):
+            index = whole.index
+            pull, centre = steps[index] * take(self.penalty.ridge, index), take(self.penalty.centre, index)
+            new = self._of_whole(whole, (point[index] + pull * centre) / (1 + pull), steps)
+            point[index] = (1 + pull) * new - pull * centre
+        result = self._of_entries(point, steps)
+        for whole in self.wholes:
+            if not whole.comes_first:
+                result[whole.index] = self._of_whole(whole, result[whole.index], steps)
+            elif whole.rates is not None:  # rounding in the entries' prox must not break the order
+                result[whole.index] = np.maximum.accumulate(result[whole.index])
+        return result
+
+    def _of_whole(self, whole: Whole, entries: Array, steps: Array) -> Array:
+        own = steps[whole.index] / (1 + steps[whole.index] * take(self.penalty.ridge, whole.index))
+        new = whole.prox(entries, own if whole.atom.takes_metric else own[0])
+        self.push[whole.index] = (entries - new) / own
+        return new
+
+    def _of_entries(self, point: Array, steps: Array) -> Array:
         if not self.budgets and self.penalty.is_smooth:
             pull = steps * self.penalty.ridge
             return (point + pull * self.penalty.centre) / (1 + pull) if self.penalty.has_ridge else point

@@ -14,8 +14,12 @@ from itertools import count
 import numpy as np
 
 from optdsl.analysis import Composite, Point
+from optdsl.analysis.wholes import read_wholes
 from optdsl.arrays import Array
-from optdsl.certificates import GapCertifier
+from optdsl.certificates import Verdict
+from optdsl.certificates.concave import certifier_for
+from optdsl.certificates.conjugates import PenaltyDual
+from optdsl.certificates.support import Support
 from optdsl.codegen import Program
 from optdsl.solvers.base import OVERHEAD, Request, Solver, Step
 from optdsl.solvers.budget_prox import Prox
@@ -39,11 +43,13 @@ class Fista(Solver):
 
     def __init__(self, composite: Composite, request: Request) -> None:
         super().__init__(composite, request)
-        self.require_composite()
-        self.prox, self.linear = Prox(composite), composite.penalty.linear
+        self.wholes, rest = read_wholes(composite)
+        self.require_composite(rest, concave_penalty=True)
+        self.prox, self.linear = Prox(composite, self.wholes), composite.penalty.linear
         rows, columns = composite.smooth.design.shape
         penalty = composite.penalty
-        sparsifies = bool(penalty.entry_costs or penalty.group_costs) and not composite.budgets
+        sparsifies = bool(penalty.entry_costs or penalty.group_costs or self.wholes) and not composite.budgets
+        sparsifies = sparsifies and not penalty.has_ridge and penalty.is_convex
         self.method = self.choose(
             "method", "accelerated", "momentum needs the root of the plain method's steps"
         )
@@ -53,25 +59,29 @@ class Fista(Solver):
         wide = sparsifies and 0 < rows < columns and self.fixed_step is None
         why = "more unknowns than rows" if wide else "it helps only a sparsifying penalty on wide data"
         self.continues = self.choose("continuation", wide, why) and sparsifies
-        self.seconds = (400 if rows else 2) * (2 * self.product_seconds() + OVERHEAD + 2e-8 * columns)
+        prox_seconds = 2e-8 * columns + sum(whole.atom.prox_seconds(whole.shape) for whole in self.wholes)
+        self.seconds = (400 if rows else 2) * (2 * self.product_seconds() + OVERHEAD + prox_seconds)
 
     def programs(self) -> list[Program]:
         return [self.prox.program]
 
     def steps(self, x: Array) -> Iterator[Step]:
         composite, smooth = self.composite, self.composite.smooth
-        certifier = GapCertifier(composite, self.request.tol)
+        self.certifier = certifier_for(composite, self.request.tol)
         point = Point(smooth, composite.penalty.clip(x))
         self.metric = self._metric(point)
-        if composite.budgets:
+        if composite.budgets or any(whole.rates is not None for whole in self.wholes):
             point = Point(smooth, self.prox(point.x, 1e-9 / self.metric))
-            self.prox.prices[:] = 0
-        yield Step(0, point.x, certifier.check(point, self._prices()))
+            self.prox.forget()
+        yield Step(0, point.x, self._check(point))
         if not math.isfinite(point.loss):
             return
         # Continuation starts from a penalty that nearly zeroes x, and relaxes it whenever x settles.
-        strength = max(0.3 / certifier.dual.fit(point.x, -point.gradient).scale, 1) if self.continues else 1.0
-        strength, largest = min(strength, 1e6), 0.0
+        strength, largest = 1.0, 0.0
+        if self.continues and not point.x.any():
+            strength = float(
+                np.clip(0.3 / PenaltyDual(composite.penalty).fit(point.x, -point.gradient).scale, 1, 1e6)
+            )
         self.step = self.fixed_step or 1.0
         previous, momentum, recent = point, 1.0, deque([self._objective(point, strength)], maxlen=10)
         for iteration in count(1):
@@ -92,13 +102,16 @@ class Fista(Solver):
             if iteration % _CHECK_EVERY and iteration > 2 and length and not is_last:
                 yield Step(iteration)
             else:
-                yield Step(iteration, point.x, certifier.check(point, self._prices(), final=not length))
+                yield Step(iteration, point.x, self._check(point, final=not length))
 
-    def _prices(self) -> Array:
-        return None if self.prox.prices is None else self.prox.prices.copy()
+    def _check(self, point: Point, final: bool = False) -> Verdict:
+        self.prices = None if self.prox.prices is None else self.prox.prices.copy()
+        self.support = Support.of_wholes(self.wholes, point.x, self.prox.push.copy()) if self.wholes else None
+        return self.certifier.check(point, self.prices, final, self.support)
 
     def _objective(self, point: Point, strength: float) -> float:
-        return point.loss + float(np.sum(self.linear * point.x)) + strength * self.prox.penalty.value(point.x)
+        penalty = self.prox.penalty.value(point.x) + sum(whole.value(point.x) for whole in self.wholes)
+        return point.loss + float(np.sum(self.linear * point.x)) + strength * penalty
 
     def _metric(self, point: Point) -> Array:
         """The Hessian's diagonal at the start, where that is known; one value a group if it varies little."""
@@ -111,12 +124,16 @@ class Fista(Solver):
         if not smooth.design.explicit and diagonal.max() < 30 * diagonal.min():  # only an estimate's noise
             usable[:] = False
         diagonal = np.where(usable, diagonal, typical)
-        blocks = self.prox.whole.blocks
+        blocks = self.prox.together.blocks
         largest, least = (
             blocks.reduce(ufunc, diagonal[blocks.members]) for ufunc in (np.maximum, np.minimum)
         )
         alike = (largest <= 4 * least)[blocks.owner]
         diagonal[blocks.members[alike]] = largest[blocks.owner[alike]]
+        for whole in self.wholes:
+            has_costs = any(cost.weights[whole.index].any() for cost in self.prox.penalty.entry_costs)
+            if has_costs or not whole.atom.takes_metric:
+                diagonal[whole.index] = diagonal[whole.index].mean()
         return diagonal
 
     @staticmethod

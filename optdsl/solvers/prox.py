@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import fields
 from functools import cache
 from typing import Any
 
@@ -27,6 +28,7 @@ from optdsl.atoms.entries import (
     UPPER,
     WEIGHT,
     entry_prox,
+    unbounded_prox,
 )
 from optdsl.codegen import Source, kernel, slot, unbound
 
@@ -53,7 +55,7 @@ def group_size(table: Array, j: int, last: int, x: Array) -> float:
 
 @kernel
 def composed_prox(table: Array, j: int, point: float, step: float) -> float:
-    """A linear term shifts the point, a ridge shrinks it and the step, and bounds clip the result."""
+    """A linear term shifts the point, and a ridge shrinks it and the step."""
     point -= step * table[j, SLOPE]
     if table[j, RIDGE] != 0:
         shrink = 1 / (1 + step * table[j, RIDGE])
@@ -63,7 +65,12 @@ def composed_prox(table: Array, j: int, point: float, step: float) -> float:
         point = (
             shift + atom_prox(table, j, scale * (point - shift), step * table[j, WEIGHT] * scale**2) / scale
         )
-    return min(max(point, table[j, LOWER]), table[j, UPPER])
+    return point
+
+
+@kernel
+def clipped_prox(table: Array, j: int, point: float, step: float) -> float:
+    return min(max(unbounded_prox(table, j, point, step), table[j, LOWER]), table[j, UPPER])
 
 
 @kernel
@@ -85,7 +92,7 @@ def _bindings(atoms: tuple[type[Elementwise], ...], norms: tuple[type[Norm], ...
     def of_atoms(method: str, arguments: str, otherwise: str) -> Source:
         calls = []
         for atom in atoms:
-            names = tuple(atom.__dataclass_fields__)
+            names = tuple(field.name for field in fields(atom))
             settings = "".join(f", table[j, SETTINGS + {k}]" for k in range(len(names)))
             calls.append((unbound(getattr(atom, method), names), arguments + settings))
         return _dispatch(f"atom_{method}", f"table, j, {arguments}", "KIND", calls, otherwise)
@@ -96,7 +103,8 @@ def _bindings(atoms: tuple[type[Elementwise], ...], norms: tuple[type[Norm], ...
         )
 
     return {
-        entry_prox: composed_prox,
+        entry_prox: clipped_prox,
+        unbounded_prox: composed_prox,
         atom_prox: of_atoms("prox", "t, step", "t"),
         atom_value: of_atoms("value", "t", "0.0"),
         group_prox: of_norms("group_prox", "table, j, last, point, steps, out", "None"),

@@ -18,7 +18,7 @@ def data(shape="tall", seed=0):
     rng = np.random.default_rng(seed)
     m, n = {"tall": (60, 12), "wide": (24, 60)}[shape]
     A = (rng.standard_normal((m, n)) + 0.7 * rng.standard_normal((m, 1)) + 1) * rng.uniform(0.3, 3, n)
-    A *= rng.random((m, n)) < 0.22 if seed % 2 else 1
+    A[:, 2:] *= rng.random((m, n - 2)) < 0.1 if seed % 2 else 1
     signal = A[:, :4] @ [1, -1, 0.5, 0.5]
     signal = (signal - signal.mean()) / signal.std()
     factor = rng.standard_normal((n + 3, n))
@@ -30,8 +30,10 @@ def data(shape="tall", seed=0):
         counts=rng.poisson(np.exp(0.5 + 0.5 * signal)),
         w=rng.uniform(0, 2, m) * (rng.random(m) > 0.1),
         f=np.r_[0, 0, rng.uniform(0.5, 2, n - 2)],
-        x0=0.2 * rng.standard_normal(n),
+        x0=0.2 * rng.standard_normal(n).clip(-1.4, 3),
         G=rng.permutation(n) // 4,
+        tree=[list(range(n)), list(range(6)), [0, 1], [1], [3, 4, 5], list(range(8, n))],
+        ranks=np.linspace(3, 0.5, n),
         Q=factor.T @ factor,
     )
 
@@ -44,8 +46,8 @@ def logit(d, x, c):
     return cp.sum(cp.logistic(-cp.multiply(d.y, d.A @ x + c)))
 
 
-def groups(d, x, weights=None):
-    return sum((1 if weights is None else weights[g]) * cp.norm(x[d.G == g]) for g in np.unique(d.G))
+def groups(d, x, p=2):
+    return sum(cp.norm(x[d.G == g], p) for g in np.unique(d.G))
 
 
 def poisson(d, x, c):
@@ -100,6 +102,33 @@ PENALTIES = {
         lambda d, x: [cp.norm1(x), cp.norm(x - d.x0) <= 0.4],
     ),
     "group ball": ("subject to group_l1(x, G) <= 0.5", lambda d, x: [0, groups(d, x) <= 0.5]),
+    "group maxima in a box": (
+        "+ 2*group_linf(x, G) + 0.3*l1(x) subject to -0.2 <= x <= 0.1 + x0",
+        lambda d, x: [2 * groups(d, x, p="inf") + 0.3 * cp.norm1(x), x >= -0.2, x <= 0.1 + d.x0],
+    ),
+    "row maxima": (
+        "+ 3*sum(linf(reshape(x, [-1, 3]), axis=1))",
+        lambda d, x: [3 * cp.sum(cp.max(cp.abs(cp.reshape(x, (d.n // 3, 3), order="C")), axis=1))],
+    ),
+    "nested groups": (
+        "+ group_l1(x, tree) + 0.2*l1(x) subject to x[:3] >= 0",
+        lambda d, x: [sum(cp.norm(x[g]) for g in d.tree) + 0.2 * cp.norm1(x), x[:3] >= 0],
+    ),
+    "nested maxima": ("+ 2*group_linf(x, tree)", lambda d, x: [2 * sum(cp.norm_inf(x[g]) for g in d.tree)]),
+    "slope": ("+ slope(x, ranks)", lambda d, x: [cp.dotsort(cp.abs(x), d.ranks)]),
+    "fused lasso": ("+ l1(x) + 2*tv(x)", lambda d, x: [cp.norm1(x) + 2 * cp.tv(x)]),
+    "weighted differences": (
+        "+ 3*l1((f[1:] + 0.1)*diff(x))",
+        lambda d, x: [3 * cp.norm1(cp.multiply(d.f[1:] + 0.1, cp.diff(x)))],
+    ),
+    "descending": (
+        "+ sumsq((f + 1)*x) subject to x[1:] <= x[:-1]",
+        lambda d, x: [cp.sum_squares(cp.multiply(d.f + 1, x)), x[1:] <= x[:-1]],
+    ),
+    "a few rows": (
+        "+ 2*l1(x) subject to Q[:2]@x == 1, Q[2:5]@x <= -0.5",
+        lambda d, x: [2 * cp.norm1(x), d.Q[:2] @ x == 1, d.Q[2:5] @ x <= -0.5],
+    ),
     "linf ball": ("subject to linf(x) <= 0.05", lambda d, x: [0, cp.norm_inf(x) <= 0.05]),
 }
 
@@ -113,5 +142,8 @@ def reference(loss, penalty, d):
     x, c = cp.Variable(d.n), cp.Variable()
     cost, *constraints = PENALTIES[penalty][1](d, x)
     solved = cp.Problem(cp.Minimize(LOSSES[loss][1](d, x, c) + cost), constraints)
-    solved.solve(cp.CLARABEL)
+    try:
+        solved.solve(cp.CLARABEL)
+    except cp.SolverError:
+        solved.solve(cp.SCS, eps=1e-9)
     return solved

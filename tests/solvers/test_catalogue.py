@@ -38,7 +38,10 @@ def test_a_loose_tolerance_is_still_a_true_bound(loss, penalty, tol):
     assert result.objective - reference(loss, penalty, d).value <= (result.gap + 1e-7) * abs(result.objective)
 
 
-@pytest.mark.parametrize("penalty", ["simplex", "l1 ball", "l2 ball, off centre", "nonnegative", "zero sum"])
+@pytest.mark.parametrize(
+    "penalty",
+    ["simplex", "l1 ball", "l2 ball, off centre", "nonnegative", "zero sum", "descending", "a few rows"],
+)
 def test_duals_agree_with_cvxpy(penalty):
     d = data()
     result = problem("squares", penalty, d).solve(tol=1e-11)

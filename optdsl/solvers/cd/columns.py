@@ -136,12 +136,16 @@ class GatheredDense(Gathered):
         index, entries = self.index, self._entries
         if len(index) > self._buffer.shape[1]:
             self._slot[entries], self._entries = -1, entries[:0]
-            self._buffer = np.empty((self.height, min(max(2 * len(index), self._room), self.width)), order="F")
+            self._buffer = np.empty(
+                (self.height, min(max(2 * len(index), self._room), self.width)), order="F"
+            )
             return
         count = max(self._room, len(index)) - np.count_nonzero(self._slot[index] < 0)
         if count < len(entries):
             used = np.isin(entries, index)
-            for hole, mover in zip(np.flatnonzero(~used[:count]), count + np.flatnonzero(used[count:]), strict=False):
+            for hole, mover in zip(
+                np.flatnonzero(~used[:count]), count + np.flatnonzero(used[count:]), strict=False
+            ):
                 self._buffer[:, hole], entries[[hole, mover]] = self._buffer[:, mover], entries[[mover, hole]]
             self._slot[entries[count:]], self._entries = -1, entries[:count]
             self._slot[self._entries] = np.arange(count)

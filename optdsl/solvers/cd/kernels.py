@@ -317,4 +317,6 @@ def all_slopes(model: Array, slopes: Array) -> None:
 
 def program(penalty: Separable, storage: str) -> Program:
     groups = {update_group: group_update if penalty.group_costs else no_groups}
-    return Program.of([sweep, fill_hessians, add_images, all_slopes], bindings(penalty) | STORAGES[storage] | groups)
+    return Program.of(
+        [sweep, fill_hessians, add_images, all_slopes], bindings(penalty) | STORAGES[storage] | groups
+    )

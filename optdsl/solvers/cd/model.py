@@ -38,7 +38,9 @@ class Model:
         count = len(gradient)
         self.left = self.right = np.empty((size, 0))
         self.sweep_seconds = 2 * columns.stored / (SPARSE_RATE if columns.is_sparse else CACHED_RATE)
-        is_cheap = count**2 <= columns.stored and self.hessian_seconds(count) <= _HESSIAN_SWEEPS * self.sweep_seconds
+        is_cheap = (
+            count**2 <= columns.stored and self.hessian_seconds(count) <= _HESSIAN_SWEEPS * self.sweep_seconds
+        )
         self.is_hessian = is_cheap or bool(curvatures.coupled) or not columns.has_factor
         if self.is_hessian:
             against_free = self._store_hessian(count)
@@ -46,31 +48,44 @@ class Model:
             if isinstance(columns.source, Sketch):
                 self._store_sketch(columns.source)
             else:
-                self._store_factor(np.float32 if allows_single and columns.stored >= _SINGLE_FROM else np.float64)
+                self._store_factor(
+                    np.float32 if allows_single and columns.stored >= _SINGLE_FROM else np.float64
+                )
             units = np.eye(count - size, count, size)
-            against_free = np.reshape([columns.adjoint(curvatures.apply(columns.apply(e))) for e in units], units.shape).T
+            against_free = np.reshape(
+                [columns.adjoint(curvatures.apply(columns.apply(e))) for e in units], units.shape
+            ).T
         self._coupling, self._free_gradient = against_free[:size], gradient[size:]
         self.gradient, self._solved = gradient[:size], np.empty((0, size))
         if count > size:
             self._free = Factorization(against_free[size:])
             self._solved = self._free.solve(self._coupling.T)
             self.gradient = self.gradient - self._free_gradient @ self._solved
-            self.left, self.right = np.hstack([self.left, self._coupling]), np.hstack([self.right, -self._solved.T])
+            self.left, self.right = (
+                np.hstack([self.left, self._coupling]),
+                np.hstack([self.right, -self._solved.T]),
+            )
         self.extra = np.zeros(self.left.shape[1])
         left, right, own = map(np.ascontiguousarray, (self.left, self.right, self.gradient))
         self.arrays = (self.storage, self.state, left, right, self.extra, own)
 
     def _store(self, stored: Array, role: str) -> None:
-        self.state = np.zeros(stored.shape[0], stored.dtype)
+        self.state = _aligned_zeros(stored.shape[0], stored.dtype)
         if sp.issparse(stored):
             self.kind, self.storage = f"sparse {role}", compressed(stored)
         else:
             starts = np.arange(stored.shape[1] + 1, dtype=np.uint64) * np.uint64(len(stored))
-            self.kind, self.storage = f"dense {role}", (stored.ravel(order="F"), np.empty(0, np.uint32), starts)
+            self.kind, self.storage = (
+                f"dense {role}",
+                (stored.ravel(order="F"), np.empty(0, np.uint32), starts),
+            )
 
     def _store_hessian(self, count: int) -> Array:
         """Returns the Hessian's columns for the entries that are minimised out."""
-        whole, size = self.columns.hessian(self.curvatures, np.arange(count), keep_sparse=count > 200), self.size
+        whole, size = (
+            self.columns.hessian(self.curvatures, np.arange(count), keep_sparse=count > 200),
+            self.size,
+        )
         is_sparse = sp.issparse(whole)
         self._store(whole[:size, :size] if is_sparse else whole[:size, :size].T, "Hessian")
         self.sweep_seconds = whole.size / (SPARSE_RATE if is_sparse else CACHED_RATE)
@@ -87,8 +102,11 @@ class Model:
         index, roots = self.columns.slots[: self.size], np.atleast_1d(np.sqrt(self.curvatures.diagonal))
         largest = roots.max() or 1.0
         self.kind = "sketch" if roots.min() == largest else "weighted sketch"
-        self.state = np.zeros(sketch.shape[0], np.float32)
-        starts, roots = index.astype(np.uint64) * np.uint64(sketch.lines.shape[1]), np.broadcast_to(roots / largest, self.state.shape).astype(np.float32)
+        self.state = _aligned_zeros(sketch.shape[0], np.float32)
+        starts, roots = (
+            index.astype(np.uint64) * np.uint64(sketch.lines.shape[1]),
+            np.broadcast_to(roots / largest, self.state.shape).astype(np.float32),
+        )
         self.storage = (sketch.lines.ravel(), roots, starts, largest * sketch.units[index])
 
     def hessian_seconds(self, count: int) -> float:
@@ -125,3 +143,10 @@ class Model:
         if not len(self._solved):
             return step
         return np.concatenate([step, -self._free.solve(self._free_gradient + step @ self._coupling)])
+
+
+def _aligned_zeros(size: int, dtype: Any) -> Array:
+    """Starting on a cache line, so that no vector store straddles two."""
+    padded = np.zeros(size + 16, dtype)
+    first = -padded.ctypes.data % 64 // padded.itemsize
+    return padded[first : first + size]

@@ -39,20 +39,20 @@ def round_lines(lines: Array, out: Array, units: Array) -> None:
 
 
 @vector_kernel
-def round_across(matrix: Array, factors: Array, words: Array, first: int, last: int, tile: Array, over: Array) -> None:
+def round_across(matrix: Array, factors: Array, words: Array, first: int, tile: Array, over: Array) -> None:
     """Rounds along rows, packing four to a word so that a quarter as many items are transposed.
 
-    `over` becomes nonzero for a column that does not fit.
+    It takes the columns from `first` on. `over` becomes nonzero for one that does not fit.
     """
-    width = matrix.shape[1]
-    for start in range(first, last, _TILE):
+    width, last, shift = len(words), len(matrix) // 4, np.uint64(first)
+    for start in range(0, last, _TILE):
         count = min(_TILE, last - start)
         for t in range(count):
             top, packed = np.uint64(4 * (start + t)), tile[t]
             for j in range(np.uint64(width)):
                 word, spill = np.int64(0), np.int64(0)
                 for r in range(4):
-                    value = factors[j] * matrix[top + np.uint64(r), j]
+                    value = factors[j] * matrix[top + np.uint64(r), shift + j]
                     spill |= abs(value) > _TOP
                     word |= (np.int64(rounded(value if abs(value) <= _TOP else 0.0)) & 0xFFFF) << (16 * r)
                 packed[j] = word
@@ -71,23 +71,27 @@ def _fill(design: Operator, lines: Array, units: Array) -> None:
             _fill(part, lines[a:b], units[a:b])
         return
     left = np.arange(width)
-    if isinstance(design, Matrix) and not design.is_sparse and not design.rank and design.entries.dtype.char in "fd":
+    if (
+        isinstance(design, Matrix)
+        and not design.is_sparse
+        and not design.rank
+        and design.entries.dtype.char in "fd"
+    ):
         if not storage.is_by_rows(entries := design.entries):
             tasks = [(entries.T[a:b], lines[a:b], units[a:b]) for a, b in threads.shares(width)]
             threads.in_parallel(round_lines, tasks)
             return
-        whole, rest = divmod(height, 4)
+        rest = height % 4
         sample = np.concatenate([entries[:: max(height // 48, 1)], entries[height - rest :]], dtype=float)
         units[:] = _HEADROOM * np.maximum(sample.max(axis=0), -sample.min(axis=0)) / _TOP + 1e-300
-        parts = threads.shares(whole)
-        over, words = np.zeros((len(parts), width), np.uint8), lines.view(np.int64)
+        over, words = np.zeros(width, np.uint8), lines.view(np.int64)
         tasks = [
-            (entries, 1 / units, words, a, b, np.empty((_TILE, width), np.int64), own)
-            for (a, b), own in zip(parts, over, strict=True)
+            (entries, 1 / units[a:b], words[a:b], a, np.empty((_TILE, b - a), np.int64), over[a:b])
+            for a, b in threads.shares(width)
         ]
         threads.in_parallel(round_across, tasks)
         lines[:, height - rest : height] = np.rint(entries[height - rest :] / units).T
-        left = np.flatnonzero(over.any(axis=0))
+        left = np.flatnonzero(over)
     for start in range(0, len(left), step := max(_PANEL // height, 32)):
         index = left[start : start + step]
         panel, scales = np.zeros((len(index), lines.shape[1]), np.int16), np.empty(len(index))

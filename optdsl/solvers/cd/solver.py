@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Generator, Iterator
 from copy import copy
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from optdsl.analysis import Composite, Curvatures, Point, Smooth
 from optdsl.arrays import Array, spread
 from optdsl.certificates import GapCertifier
+from optdsl.certificates.concave import certifier_for
 from optdsl.codegen import Program
 from optdsl.solvers.base import OVERHEAD, Refusal, Request, Solver, Step
 from optdsl.solvers.cd import kernels
@@ -19,8 +22,6 @@ from optdsl.solvers.cd.model import Model
 from optdsl.solvers.cd.sketch import Sketch
 from optdsl.solvers.cd.subproblem import Subproblem, Tactics
 
-import os
-T=eval(os.environ.get('TT','[10,.5,2,.2,1,.1,1]'))
 _LARGEST_GROUP = 1000
 _MOST_ELIMINATED = 12
 _SKETCHED_FROM = 2**21  # entries
@@ -41,7 +42,7 @@ class CoordinateDescent(Solver):
 
     def __init__(self, composite: Composite, request: Request) -> None:
         super().__init__(composite, request)
-        self.require_composite()
+        self.require_composite(concave_penalty=True)
         self.smooth, self.penalty = smooth, penalty = composite.smooth, composite.penalty
         if composite.budgets:
             raise Refusal("ties entries together", composite.budgets.shares[0].condition.origin)
@@ -61,21 +62,32 @@ class CoordinateDescent(Solver):
         extrapolates = self.choose("extrapolation", True, "Newton's step in the span of the last sweeps")
         exact = self.choose("exact_solve", True, "on the settled support, once sweeps have cost as much")
         coupled = any(loss.is_coupled for loss in smooth.losses)
-        large = dense and not coupled and smooth.design.cost >= _SKETCHED_FROM and penalty.size >= 500
+        large = (
+            dense
+            and penalty.is_convex
+            and not coupled
+            and smooth.design.cost >= _SKETCHED_FROM
+            and penalty.size >= 500
+        )
         why = "used if many columns come into play" if large else "it pays only on a large dense matrix"
-        self.may_sketch = self.choose("sketch", large, why) and dense and not coupled
+        self.may_sketch = self.choose("sketch", large, why) and dense and not coupled and penalty.is_convex
         self.storage = f"{'dense' if dense else 'sparse'} {'Hessian' if coupled else 'factor'}"
         self.tactics = Tactics(order, extrapolates, exact, np.random.default_rng(request.seed))
         rounds = 6 if smooth.is_quadratic else 10
         self.seconds = rounds * ((12 if penalty.is_smooth else 3) * self.product_seconds() + 8 * OVERHEAD)
+
+    @cached_property
+    def columns(self) -> Columns:
+        """Kept from one run of `steps` to the next."""
+        return columns_of(self.smooth.design)
 
     def programs(self) -> list[Program]:
         return [kernels.program(self.penalty, "sketch" if self.may_sketch else self.storage)]
 
     def steps(self, x: Array) -> Iterator[Step]:
         smooth, penalty = self.smooth, self.penalty
-        certifier = GapCertifier(self.composite, self.request.tol)
-        self.columns, self.sweeps, self.allows_single = columns_of(smooth.design), 0, True
+        certifier = certifier_for(self.composite, self.request.tol)
+        self.sweeps, self.allows_single = 0, True
         free = np.flatnonzero(penalty.is_free)
         self.eliminated = free if len(free) <= _MOST_ELIMINATED else free[:0]
         self.caution = 1.0
@@ -86,6 +98,8 @@ class CoordinateDescent(Solver):
             yield Step(self.sweeps, point.x, verdict)
             if not math.isfinite(verdict.objective):
                 return
+            if not penalty.is_convex and not self.sweeps and not point.x.any():
+                point = yield from self._continue(point)
             if self.may_sketch and self._is_crowded(point) and (sketch := Sketch.of(smooth.design)):
                 self.columns, self.may_sketch = Columns(sketch), False
                 point = Point(smooth, (yield from self._solve_sketch(point, sketch)))
@@ -96,6 +110,20 @@ class CoordinateDescent(Solver):
             new = yield from self._round(point, verdict.gap)
             point, moved, gaps = new, new is not point, [gaps[-1], verdict.gap]
             self.allows_single &= moved
+
+    def _continue(self, point: Point) -> Generator[Step, None, Point]:
+        """Follow a concave penalty down from one that zeroes x, which finds better minima than a cold start."""
+        final = self.penalty
+        low, high = final.entry_slopes(point.x, bounded=False)
+        held = spread(high - low, final.size) > 0
+        factor = np.max(2 * np.abs(point.gradient[held]) / (high - low)[held], initial=1)
+        for stage in np.geomspace(factor, 1, int(min(np.log(factor), 10) / 0.25) + 1)[1:-1]:
+            costs = tuple(replace(cost, atom=cost.atom.stiffened(stage)) for cost in final.entry_costs)
+            self.penalty = replace(final, entry_costs=costs)
+            if self.sweeps + _SWEEPS_A_ROUND < (self.request.max_iter or math.inf):
+                point = yield from self._round(point, 1.0)
+        self.penalty = final
+        return point
 
     def _is_crowded(self, point: Point) -> bool:
         """Whether gathering the columns in play would cost about as much as sketching them all."""
@@ -130,15 +158,23 @@ class CoordinateDescent(Solver):
             self.curvatures = self.smooth.curvatures(point.u, self.caution)
         index, novelty = self._working_set(point)
         reduction = self._reduction(gap, tol or self.request.tol, novelty)
-        target = yield from self._minimise_model(point, self.curvatures, index, reduction)
-        new, length = self._line_search(point, index, target)
+        curvatures = self.curvatures
+        for _ in range(20):
+            target = yield from self._minimise_model(point, curvatures, index, reduction)
+            new, length = self._line_search(point, index, target)
+            # A concave penalty may rise on the way to the target. Once the model lies above the loss, it cannot.
+            if length or self.penalty.is_convex or np.array_equal(target, point.x[index]):
+                break
+            curvatures = curvatures._replace(diagonal=4 * curvatures.diagonal)
         self.caution = max(self.caution / 10, 1e-12) if length == 1 else min(self.caution * 30, 1.0)
         return new
 
     def _working_set(self, point: Point) -> tuple[Array, float]:
         """The entries to work on, block by block with the eliminated ones last, and the share that is new."""
         penalty, blocks = self.penalty, self.penalty.blocks
-        pressures = penalty.pressures(point.x, -point.gradient) if self.screens else np.full(len(blocks), np.inf)
+        pressures = (
+            penalty.pressures(point.x, -point.gradient) if self.screens else np.full(len(blocks), np.inf)
+        )
         if len(self.eliminated):
             pressures[np.isin(blocks.members[blocks.starts[:-1]], self.eliminated)] = -np.inf
         moving, pressed = np.count_nonzero(pressures == np.inf), np.count_nonzero(pressures > 0)
@@ -146,8 +182,8 @@ class CoordinateDescent(Solver):
         # Blocks that nearly move are taken too, since others' moves may push them over. At first, enough
         # are taken that the sweeps cost about as much as the gradient does.
         height = self.smooth.height or penalty.size
-        least = max(int(min(penalty.size / T[0], height * T[1]) * len(blocks) / penalty.size), 50)
-        count = moving + min(int(T[2] * entering + T[3] * moving) + 10, max(int(T[4]*moving), least))
+        least = max(int(min(penalty.size / 10, height / 2) * len(blocks) / penalty.size), 50)
+        count = moving + min(2 * entering + moving // 5 + 10, max(moving, least))
         chosen = np.flatnonzero(pressures > -np.inf)
         if count < len(chosen):
             chosen = np.argpartition(-pressures, count)[:count]
@@ -157,7 +193,7 @@ class CoordinateDescent(Solver):
 
     def _reduction(self, gap: float, tol: float, novelty: float) -> float:
         """How far to solve a model: little while the working set or the Hessian is still changing."""
-        useful = min(T[5], max(T[6]*novelty, 1e-4))
+        useful = min(0.1, max(novelty, 1e-4))
         if not self.smooth.is_quadratic:
             useful = max(useful, min(0.1, math.sqrt(gap)))
         return max(useful, min(0.3 * tol / gap, 0.3)) if gap else useful
@@ -196,17 +232,20 @@ class CoordinateDescent(Solver):
         if not step.any() or not np.isfinite(step).all():
             return point, 0.0
         promised = min(float(point.gradient[index] @ step) + penalty.change(old, target), 0)
+        promised *= penalty.is_convex
         slack = 1e-14 * (abs(point.loss) + abs(penalty.value(old)))
 
         def descends(new: Point, length: float) -> bool:
-            return new.loss - point.loss + penalty.change(old, new.x[index]) <= 1e-3 * length * promised + slack
+            return (
+                new.loss - point.loss + penalty.change(old, new.x[index]) <= 1e-3 * length * promised + slack
+            )
 
         x = point.x.copy()
         x[index] = target
         if descends(new := self._point_at(point.smooth, x, index), 1.0):
             return new, 1.0
         change, length = self.columns.apply(step), 1.0
-        for _ in range(150):
+        for _ in range(150 if penalty.is_convex else 1):
             x[index] = target if length == 1 else penalty.clip(old + length * step)
             if descends(Point(point.smooth, x, point.u + length * change), length):
                 return self._point_at(point.smooth, x, index), length
