@@ -12,14 +12,14 @@ from optdsl.analysis.affine import Affine, AffineReader, Layout, added_constant
 from optdsl.analysis.bases import is_orthogonal, preferred_bases
 from optdsl.analysis.gathers import Gathers
 from optdsl.arrays import Array, Shape, flat, is_scalar, times
-from optdsl.atoms import Atom, Elementwise, Groups, Norm, Opposite
+from optdsl.atoms import Atom, Coupled, Elementwise, Groups, Norm, Opposite
 from optdsl.atoms.complex_numbers import Parts
 from optdsl.atoms.spectra import require_symmetric
 from optdsl.errors import DataError, UnsupportedError, located
 from optdsl.expressions import Call, Constraint, Curvature, Expression, Model, Sign, Values, Variable
 from optdsl.expressions.arithmetic import Add, broadcasting
 from optdsl.expressions.convexity import Convexity
-from optdsl.expressions.spelling import Rewriter, operands_of
+from optdsl.expressions.spelling import Rewriter, operands_of, unscaled
 
 Origin = Expression | Constraint  # what the user wrote: it has `words()` and a `span`
 
@@ -137,7 +137,7 @@ class NormalForm:
                     total.constant += _weighted_sum(
                         weights, flat(self.values.numeric(node), node.shape), node.size
                     )
-                elif node.is_affine and not (isinstance(node, Call) and node.size == 1 and _is_plain(node)):
+                elif node.is_affine and not (isinstance(node, Call) and _passes_weights(node)):
                     argument = self.affine(node)
                     total.linear.append(LinearTerm(weights, argument, origin, node))
                     total.constant += _weighted_sum(weights, argument.offset, node.size)
@@ -195,6 +195,8 @@ class NormalForm:
                     total.terms.append(Term(atom, argument, product, origin, groups))
                     return
             elif Sign.NONNEGATIVE in signs:
+                if isinstance(atom, Coupled):
+                    atom, weights = atom.summed(operand.shape, weights)
                 total.terms.append(Term(atom, argument, weights, origin, shape=operand.shape))
                 return
             elif (opposite := atom.opposite()) is not None and Sign.NONPOSITIVE in signs:
@@ -216,9 +218,16 @@ def summands(expression: Expression) -> list[Expression]:
     return found
 
 
-def _is_plain(node: Call) -> bool:
-    """Whether weights pushed into a scalar call stay apart from the data's matrices."""
-    return all(operand.ndim < 2 or not operand.is_constant for operand in node.operands)
+def _passes_weights(node: Call) -> bool:
+    """Whether a linear term's weights are pushed into a call, towards a map that a loss may share.
+
+    They pass a scalar call that holds no matrix of data, and sums and picks of a larger formula.
+    """
+    if node.size == 1:
+        return all(operand.ndim < 2 or not operand.is_constant for operand in node.operands)
+    core = unscaled(node)[1]
+    (inner, *others) = core.operands if isinstance(core, Call) else (core,)
+    return not others and isinstance(inner, Call) and inner.size > core.size and inner.ndim > core.ndim
 
 
 def _weighted_sum(weights: Array, values: Array, size: int) -> float:

@@ -126,9 +126,10 @@ def _root_of_squares(call: Call) -> Expression | None:
         return None
     inside, squares = unscaled(entries)
     factors = [factor for factor in (inside, outside) if factor is not None]
-    if (t := operand_of(squares, Square)) is None or any(
-        Sign.NONNEGATIVE not in infer(f).sign for f in factors
-    ):
+    t = operand_of(squares, Square)
+    if isinstance(squares, Call) and hasattr(squares.function, "square_of"):
+        t = squares.function.square_of.call(*squares.operands)
+    if t is None or any(Sign.NONNEGATIVE not in infer(f).sign for f in factors):
         return None
     size = L2.call(t if inside is None else Sqrt.call(inside) * t, **total.settings)
     return size if outside is None else Sqrt.call(outside) * size

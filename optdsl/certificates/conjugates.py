@@ -30,16 +30,20 @@ def loss_gap(point: Point, scale: float, move: Array | None) -> tuple[float, boo
             continue
         bent = 0.0 if move is None else loss.bent(point.u, move)
         dual = slope + bent + (scale - 1) * (slope + bent - loss.tilt)
-        if atom.offers("conjugate"):
+        if loss.is_coupled:
+            inside = atom.offers("conjugate") and np.all(dual >= atom.slope_range[0])
+            gap = atom.value(t) + atom.conjugate(dual) - dual @ t if inside else math.inf
+            if math.isfinite(gap):
+                total += loss.weights * gap
+                continue
+            # For a loss that is never negative, convexity of the conjugate makes the second term a bound.
+            total += loss.weighted(0.5 * bent * shift) + (1 - scale) * abs(loss.value(point.u))
+            exact &= move is None and bool(atom.nonnegative) and equals(loss.tilt, 0)
+        elif atom.offers("conjugate"):
             low, high = atom.slope_range
             if np.any(dual < low) or np.any(dual > high):
                 return math.inf, True
             total += loss.weighted(atom.value(t) + atom.conjugate(dual) - dual * t)
-        elif loss.is_coupled:
-            total, exact = (
-                total + loss.weighted(0.5 * bent * shift) + (1 - scale) * abs(loss.value(point.u)),
-                False,
-            )
         else:
             change = dual - slope
             total, exact = (

@@ -54,7 +54,7 @@ def _falls(composite: Composite, dual: PenaltyDual, direction: Array, random: np
         t = loss.scale * move[loss.rows]
         if loss.is_coupled:
             far, bends = loss.atom.far_slope(t)
-            slopes = np.array([loss.weights * far])
+            slopes = loss.weights * np.array([far, -np.sum(loss.tilt * t)])
         else:
             low, high = loss.atom.slope_range
             slopes = loss.weights * times(np.where(t > 0, high, low) - loss.tilt, t)

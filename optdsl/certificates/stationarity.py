@@ -18,6 +18,7 @@ import numpy as np
 from optdsl.analysis import Face
 from optdsl.analysis.conjugate_gradients import conjugate_gradients
 from optdsl.analysis.objective import Local, Objective, positive
+from optdsl.analysis.tape import Noise
 from optdsl.arrays import EPSILON, Array, spread
 from optdsl.atoms import Atom
 from optdsl.certificates.multipliers import multipliers
@@ -30,6 +31,11 @@ _MARGIN = 32 * EPSILON
 _FAR = 1e100
 
 
+def noise_from(random: np.random.Generator) -> Noise:
+    """Errors as large as the finite values that they are for."""
+    return lambda values: np.nan_to_num(values, posinf=0, neginf=0) * random.standard_normal(np.shape(values))
+
+
 class StationarityCertifier:
     """Checks one solve's iterates, which must respect the bounds. A check costs up to `products` Hessian products."""
 
@@ -40,15 +46,18 @@ class StationarityCertifier:
         self._optimism = 1.0  # by how much the last check exceeded its forecast
         self.escape: Array = None  # a lower point that the last check came upon
 
-    def check(self, local: Local, forecast: float = 0.0, final: bool = False) -> Verdict:
+    def check(
+        self, local: Local, forecast: float = 0.0, final: bool = False, size: float | None = None
+    ) -> Verdict:
         """`forecast` is the solver's guess of the fall that is left; while it is large, nothing is spent.
 
-        `final` says that the solver can do no better, so that rounding error must be allowed for.
+        `final` says that the solver can do no better, so that rounding error must be allowed for. `size` is
+        what the tolerance is relative to, if not the objective.
         """
         objective, self.escape = local.value + self.composite.constant, None
         if not math.isfinite(local.value + local.gradient.sum()):
             return Verdict(objective if objective == objective else math.inf)
-        size = min(abs(local.value), abs(objective))
+        size = min(abs(local.value), abs(objective)) if size is None else size
         target, pull = self.tol * size, self.objective.penalty.violations(local.x, -local.gradient)
         duals = partial(multipliers, self.composite, self.objective.penalty, local.x, -local.gradient, None)
         if not final and forecast * self._optimism > target:
@@ -64,7 +73,7 @@ class StationarityCertifier:
             if is_endless:
                 return unbounded(objective, self.composite.layout.names(unbalanced))
             fall = max(fall, gain)
-        if forecast:
+        if 0 < forecast < math.inf:
             self._optimism = float(np.clip(fall / forecast, self._optimism, 10 * self._optimism))
         if not fall <= target:
             return Verdict(objective, relative(fall, size), certificate=NONE, duals=duals)
@@ -86,12 +95,7 @@ class StationarityCertifier:
         rounding = Rounding(local.point, self.objective.penalty, self.random)
         errors, noise = rounding.gradient, rounding.objective + _MARGIN * local.size
         if self.objective.outers:
-
-            def noisy(values: Array) -> Array:
-                return np.nan_to_num(values, posinf=0, neginf=0) * self.random.standard_normal(
-                    np.shape(values)
-                )
-
+            noisy = noise_from(self.random)
             squares = sum(local.formulas_bend(noisy(local.x), noise=noisy) ** 2 for _ in range(3))
             errors = errors + _MARGIN * np.sqrt(squares / 3)
             noise += _MARGIN * local.trace.sensitivity(local.cotangents)

@@ -14,6 +14,7 @@ import numpy as np
 from optdsl.arrays import Array
 from optdsl.certificates import Verdict
 from optdsl.solvers.base import Request, Solver, Step
+from optdsl.solvers.start import inside_domain
 from optdsl.status import Progress, Status
 
 _QUIET_SECONDS = 1.0  # a shorter solve shows no progress bar
@@ -44,6 +45,7 @@ class Driver:
         self.x, self.solver = x, solvers[0]
         try:
             with np.errstate(all="ignore"):
+                self.x = inside_domain(self.solver.composite, x)
                 for solver in solvers:
                     if solver is not self.solver:
                         self.notes.append(

@@ -1,0 +1,99 @@
+"""The augmented Lagrangian method, for constrained models that are not convex.
+
+Birgin and Martínez, "Practical augmented Lagrangian methods for constrained optimization", 2014.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Generator, Iterator
+from copy import copy
+
+import numpy as np
+
+from optdsl.analysis import Composite
+from optdsl.analysis.objective import Local, Objective, Outer, positive
+from optdsl.arrays import Array
+from optdsl.atoms.powers import Square
+from optdsl.atoms.smooth_powers import SquaredPos
+from optdsl.certificates.constrained import ConstrainedCertifier
+from optdsl.solvers.base import Refusal, Request, Step
+from optdsl.solvers.descent.base import Differentiating
+from optdsl.solvers.descent.damped import DampedNewton
+from optdsl.solvers.descent.search import Search
+from optdsl.solvers.start import off_the_saddle
+
+_INNER_STEPS = 200
+_STRONGEST = 1e13
+
+
+class AugmentedLagrangian(Differentiating):
+    name = "augmented-lagrangian"
+    summary = "multipliers and a quadratic penalty around Newton's method"
+    choices = {"penalty": float}
+    max_iter = 200
+    patience = 15
+
+    def __init__(self, composite: Composite, request: Request) -> None:
+        super().__init__(composite, request)
+        bounds = {id(bound.condition) for bound in composite.bounds}
+        self.conditions = [
+            c for c in composite.form.conditions if id(c) not in bounds and not c.expression.is_constant
+        ]
+        if not self.conditions or composite.form.is_convex:
+            raise Refusal("it is for models that have constraints and are not convex")
+        for condition in self.conditions:
+            if condition.relation == "<<":
+                raise Refusal("is a semidefinite constraint", condition.origin)
+        self.require_derivatives(self.conditions)
+        self.strength = self.choose(
+            "penalty", 10.0, "relative to the sizes of the objective and each constraint"
+        )
+        self.seconds = 40 * min(composite.layout.size + 2, 30) * self.gradient_seconds()
+
+    def steps(self, x: Array) -> Iterator[Step]:
+        composite = copy(self.composite)
+        composite.budgets = None  # here they are constraints like any other
+        prices = [np.zeros(condition.expression.size) for condition in self.conditions]
+        objective = Objective(composite, self._terms(prices, [price + 1 for price in prices]))
+        certifier = ConstrainedCertifier(objective, self.conditions, self.request.tol)
+        x = off_the_saddle(objective, composite.penalty.clip(x), self.request.seed, always=True)
+        local, strength, violation, worth = objective.at(x), self.strength, math.inf, 0.0
+        verdict = certifier.check(local, prices, is_solved=False)
+        yield Step(0, x, verdict)
+        rounds = 0
+        while strength < _STRONGEST and math.isfinite(local.value + local.gradient.sum()):
+            rounds += 1
+            # Each constraint is priced so that missing by its own size costs `strength` times the objective's.
+            worth = max(certifier.worth(local), 0.01 * worth) or 1.0
+            rates = [strength * worth / positive(size**2) for size in certifier.sizes(local)]
+            objective.outers[-len(rates) :] = self._terms(prices, rates)
+            accuracy = max(min(1e-2 * violation**2, 1e-4), 1e-18)
+            solved = yield from self._minimise(objective.at(local.x), accuracy, worth, rounds)
+            if solved is None:  # the penalty is too weak to hold the objective
+                strength *= 10
+                continue
+            local, prices = solved, certifier.prices(solved)
+            verdict = certifier.check(local, prices, is_solved=True)
+            yield Step(rounds, local.x, verdict)
+            if certifier.slack > max(0.25 * violation, 0.1 * self.request.tol):
+                strength *= 10
+            violation = certifier.slack
+
+    def _terms(self, prices: list[Array], rates: list[Array]) -> list[Outer]:
+        return [
+            Outer(c.expression, rate / 2, Square() if c.relation == "==" else SquaredPos(), price / rate)
+            for c, price, rate in zip(self.conditions, prices, rates, strict=True)
+        ]
+
+    def _minimise(
+        self, local: Local, accuracy: float, worth: float, rounds: int
+    ) -> Generator[Step, None, Local | None]:
+        search = Search(local.objective, DampedNewton(gauss_newton=False), local)
+        while search.iterations < _INNER_STEPS and not (search.is_settled and search.iterations > 1):
+            yield from (Step(rounds - 1) for _ in search.advance())
+            if search.local.value < local.value - 1e9 * (worth + local.size):
+                return None
+            if search.is_stuck or search.promised <= accuracy * search.local.size and search.iterations > 1:
+                break
+        return search.local
