@@ -20,6 +20,8 @@ from optdsl.result import Result
 from optdsl.running import analyse, make_request, run, thread_limit
 from optdsl.solvers import Driver
 from optdsl.status import Progress
+from optdsl.workflow.paths import Path, Walk
+from optdsl.workflow.varying import Varied, find_parameter
 
 
 class Problem:
@@ -68,6 +70,29 @@ class Problem:
         with thread_limit(self.model, request):
             plan = make_plan(analyse(self.model, Values(seed=request.seed)), request)
             return run(plan, start, Driver(request, started, callback, progress))
+
+    def path(
+        self,
+        param: str | Parameter,
+        values: Any = None,
+        *,
+        count: int = 100,
+        ratio: float | None = None,
+        start: Result | Mapping[Any, Any] | Array = None,
+        callback: Callable[[Progress], Any] | None = None,
+        progress: bool | None = None,
+        **settings: Any,
+    ) -> Path:
+        """A Result at each value of `param`, with the settings of `solve`; see docs/workflow.md."""
+        walk = self._walk(param, settings)
+        walk.callback, walk.progress = callback, progress
+        with thread_limit(self.model, walk.request):
+            return walk.path(walk.grid(values, count, ratio), start)
+
+    def _walk(self, param: str | Parameter, settings: dict[str, Any]) -> Walk:
+        started, request = time.perf_counter(), make_request(**settings)
+        varied = Varied(self.model, find_parameter(self.model, param), Values(seed=request.seed))
+        return Walk(varied, request, started)
 
     def analyse(self, values: Values) -> Composite:
         return analyse(self.model, values)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from optdsl.arrays import Array
 from optdsl.errors import ModelError, did_you_mean
 from optdsl.expressions import Expression, Model, Values
@@ -29,6 +31,11 @@ class Result:
     model: Model = field(repr=False)
     given: tuple[tuple[Expression, Any], ...] = field(repr=False)  # the params' values in this solve
     seed: int = 0
+
+    @property
+    def nonzeros(self) -> int:
+        """Among the variables that are arrays, which leaves out an intercept."""
+        return sum(int(np.count_nonzero(value)) for value in self.variables.values() if np.ndim(value))
 
     def __getitem__(self, key: str | Expression) -> Array:
         """A variable, or any named or given expression, at the solution."""
