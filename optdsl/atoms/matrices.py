@@ -16,6 +16,7 @@ class Nuclear(OfSingularValues):
     """The sum of a matrix's singular values."""
 
     name = "nuclear"
+    is_trace_norm = True
 
     def of_spectrum(self, values: Array) -> float:
         return float(np.sum(values))
@@ -100,6 +101,8 @@ class LogDet(OfSymmetric):
 
 class LogBarrier(OfEigenvalues):
     """−logdet"""
+
+    is_log_barrier = True
 
     def of_spectrum(self, values: Array) -> float:
         return -float(np.sum(np.log(values))) if np.all(values > 0) else math.inf

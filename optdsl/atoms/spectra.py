@@ -1,6 +1,6 @@
 """Lifts a symmetric function of a vector to the eigenvalues or singular values of a matrix.
 
-Its prox and conjugate lift with it: Lewis, "The convex analysis of unitarily invariant matrix functions", 1995.
+Its prox lifts with it: Lewis, "The convex analysis of unitarily invariant matrix functions", 1995.
 """
 
 from __future__ import annotations
@@ -21,6 +21,9 @@ _FAR = 2.0**100  # a multiple of the variables at which an affine map's offset i
 
 class Spectral(Proximal):
     """A convex function of a matrix's spectrum. A subclass states it for the vector of those values."""
+
+    is_log_barrier = False  # its Hessian is X⁻¹ ⊗ X⁻¹
+    is_trace_norm = False  # it is the least of (‖A‖² + ‖B‖²)/2 over the factorisations X = ABᵀ
 
     def of_spectrum(self, values: Array) -> float:
         raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Methods for a function of one matrix variable's spectrum."""
