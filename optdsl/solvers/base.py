@@ -132,6 +132,7 @@ class Solver(ABC):
                 raise Refusal("is not convex", term.origin)
 
     def product_seconds(self) -> float:
-        """The time of one product with the smooth part's design."""
-        design = self.composite.smooth.design
-        return design.cost / (STREAM_RATE if design.is_dense else SPARSE_RATE)
+        """The time of one product with the smooth part's design, and with its quadratic forms' matrices."""
+        smooth = self.composite.smooth
+        forms = (loss.atom.matrix for loss in smooth.losses if loss.is_coupled and loss.atom.quadratic)
+        return sum(part.cost / (STREAM_RATE if part.is_dense else SPARSE_RATE) for part in (smooth.design, *forms))
