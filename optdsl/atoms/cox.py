@@ -136,12 +136,12 @@ class RiskSets(Deflated):
     def shared_out(self, y: Array) -> Array:
         return self._exposure(y)
 
-    def congruent(self, block: Matrix) -> Array:
+    def _congruent(self, block: Matrix) -> Array:
         """A dense block is centred first: that changes nothing but the rounding error."""
         if not block.is_sparse:
             columns = block.to_dense()
             block = Matrix(columns - self.bound @ columns / max(len(self.totals), 1))
-        return super().congruent(block)
+        return super()._congruent(block)
 
     def means_of_columns(self, block: Matrix) -> Matrix:
         return Matrix(self.means(block.to_dense()))

@@ -148,17 +148,17 @@ class Covariances(Deflated):
         places, starts = self.atom.lines(np.arange(size)).ravel(), np.arange(0, size + 1, self.atom.length)
         return Matrix(sp.csr_array((self.chances.ravel(), places, starts), shape=(count, size))).times(block)
 
-    def congruent(self, block: Matrix) -> Array:
+    def _congruent(self, block: Matrix) -> Array:
         """Dense features times a matrix of unknowns give columns that fill one class each. BLAS takes those."""
         (count, classes), width = self.chances.shape, block.shape[1]
         if not (self.atom.in_rows and block.is_plain_sparse and block.cost > 0.1 * count * width):
-            return super().congruent(block)
+            return super()._congruent(block)
         entries = block.entries.tocsc()
         rows, kinds = np.divmod(entries.indices, classes)
         lengths = np.diff(entries.indptr)
         owners = kinds[np.minimum(entries.indptr[:-1], entries.nnz - 1)]
         if not np.array_equal(kinds, np.repeat(owners, lengths)):
-            return super().congruent(block)
+            return super()._congruent(block)
         features = sp.csr_array((entries.data, rows, entries.indptr), shape=(width, count)).toarray()
         features *= np.sqrt(self.weights)
         means = features * np.ascontiguousarray(self.chances.T)[owners]

@@ -43,6 +43,12 @@ class Deflated(Operator):
 
     def congruent(self, block: Matrix) -> Array:
         """BᵀHB as a dense array, without forming H."""
+        matrix = self._congruent(block)
+        # A column that the means cancel keeps a trace of curvature, lest rounding in its slope move it far.
+        matrix.flat[:: len(matrix) + 1] += 1e-13 * block.column_squares(self.bound)
+        return matrix
+
+    def _congruent(self, block: Matrix) -> Array:
         return block.gram(self.bound) - self.means_of_columns(block).gram(self.weights)
 
     def columns(self, index: Array) -> Matrix:

@@ -102,7 +102,7 @@ class Search:
         self.promised = math.inf  # the last step's fall, to first order
         self.is_settled = self.is_stuck = False  # it gained only rounding error; it cannot move at all
         self.iterations, self._length, self._prox_step = 0, 0.0, 1.0
-        self._units: tuple[int, Array] = (-_UNITS_LAST, None)
+        self._units: tuple[float, Array] = (-math.inf, None)
 
     @property
     def local(self) -> Local:
