@@ -17,5 +17,4 @@ def false_position(low: float, at_low: float, high: float, at_high: float) -> fl
 @kernel
 def discount(new: float, replaced: float) -> float:
     """The factor for the value at the end that stayed, so that it cannot stay for ever (Anderson-Björck)."""
-    factor = 1 - new / replaced
-    return factor if factor > 0 else 0.5
+    return max(1 - new / replaced, 0.5)

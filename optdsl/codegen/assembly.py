@@ -24,9 +24,15 @@ from numba import njit
 
 # Bounds are infinite, so nnan and ninf stay out.
 REORDER = {{"reassoc", "contract", "nsz", "arcp"}}
-entry_point = dict(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
-inner = dict(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+entry_point = dict(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True, _nrt={counts})
+inner = dict(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, _nrt={counts})
 '''
+
+# Counting references costs a call between kernels up to 80 ns, so a module that makes no array goes without.
+# Arithmetic on whole arrays allocates too, and is not seen here: kernels write such loops out.
+_MAY_ALLOCATE = re.compile(
+    r"np\.(empty|zeros|ones|full|arange|array|where|sort|argsort|dot|cumsum|random|linalg)|\.(copy|astype)\(|:\] [-+*]?="
+)
 
 
 def assemble(entry_points: Sequence[Kernel], bindings: Mapping[Kernel, Kernel | Source]) -> str:
@@ -65,7 +71,8 @@ def assemble(entry_points: Sequence[Kernel], bindings: Mapping[Kernel, Kernel | 
 
     for entry_point in entry_points:
         add(entry_point.__name__, entry_point)
-    header = _HEADER.format(imports="\n".join(sorted(imports)))
+    counts = any(_MAY_ALLOCATE.search(text) for text in functions.values())
+    header = _HEADER.format(imports="\n".join(sorted(imports)), counts=counts)
     return "\n\n".join(["\n".join([header, *constants.values()]).rstrip() + "\n", *functions.values()])
 
 

@@ -46,6 +46,23 @@ def add_rows(matrix: Array, x: Array, out: Array) -> None:
                 out[j] += amount * x.dtype.type(matrix[i, j])
 
 
+@vector_kernel
+def row_squares(matrix: Array, weights: Array, out: Array) -> None:
+    for i in range(len(out)):
+        total = 0.0
+        for j in range(len(weights)):
+            total += weights[j] * np.float64(matrix[i, j]) ** 2
+        out[i] = total
+
+
+@vector_kernel
+def add_squared_rows(matrix: Array, weights: Array, out: Array) -> None:
+    for i in range(len(weights)):
+        weight = weights[i]
+        for j in range(len(out)):
+            out[j] += weight * np.float64(matrix[i, j]) ** 2
+
+
 @kernel
 def copy_rows(matrix: Array, index: Array, scale: Array, out: Array) -> None:
     for k in range(len(index)):

@@ -164,6 +164,10 @@ def column_squares(entries: Array, weights: Array) -> Array:
         squares = (np.square(entries.data, dtype=float), entries.indices, entries.indptr)
         return product(type(entries)(squares, shape=entries.shape), weights, transposed=True)
     total = np.zeros(entries.shape[1])
+    if _is_compiled(entries):
+        loop, matrix = (loops.add_squared_rows, entries) if is_by_rows(entries) else (loops.row_squares, entries.T)
+        loop(matrix, np.ascontiguousarray(weights, float), total)
+        return total
     for rows in row_chunks(*entries.shape):
         total += weights[rows] @ np.square(entries[rows], dtype=float)
     return total
