@@ -10,6 +10,8 @@ import numpy as np
 from optdsl.arrays import Array
 from optdsl.errors import ModelError, did_you_mean
 from optdsl.expressions import Expression, Model, Values
+from optdsl.operators.low_rank import LowRank
+from optdsl.operators.singular import Factors
 from optdsl.status import Progress, Status
 
 
@@ -31,17 +33,20 @@ class Result:
     model: Model = field(repr=False)
     given: tuple[tuple[Expression, Any], ...] = field(repr=False)  # the params' values in this solve
     seed: int = 0
+    factors: dict[str, Factors] = field(default_factory=dict, repr=False)  # of low-rank variables
 
     @property
     def nonzeros(self) -> int:
         """Among the variables that are arrays, which leaves out an intercept."""
-        return sum(int(np.count_nonzero(value)) for value in self.variables.values() if np.ndim(value))
+        arrays = (value for value in self.variables.values() if np.ndim(value))
+        return sum(value.nonzeros if isinstance(value, LowRank) else int(np.count_nonzero(value)) for value in arrays)
 
     def __getitem__(self, key: str | Expression) -> Array:
         """A variable, or any named or given expression, at the solution."""
         if isinstance(key, str):
             if key in self.variables:
-                return self.variables[key]
+                value = self.variables[key]
+                return value.to_dense() if isinstance(value, LowRank) else value
             if key not in self.model.names:
                 names = list({**self.variables, **self.model.names})
                 hint = did_you_mean(key, names) or f"it has {', '.join(names)}"

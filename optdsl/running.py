@@ -11,11 +11,13 @@ import numpy as np
 
 from optdsl import threads
 from optdsl.analysis import Composite, NormalForm
+from optdsl.analysis.sampling import sampled_if_large
 from optdsl.arrays import Array
 from optdsl.certificates import Verdict, infeasible
 from optdsl.errors import ModelError, ShapeError, did_you_mean
 from optdsl.expressions import Model, Values, Variable, as_expression
 from optdsl.expressions.spelling import Rewriter
+from optdsl.operators.low_rank import LowRank
 from optdsl.planning import Plan
 from optdsl.result import Result
 from optdsl.solvers import Driver, Request
@@ -62,7 +64,7 @@ def make_request(
 
 def analyse(model: Model, values: Values, rewrite: Rewriter | None = None) -> Composite:
     with np.errstate(all="ignore"):
-        return Composite(NormalForm(model, values, rewrite))
+        return Composite(sampled_if_large(NormalForm(model, values, rewrite)))
 
 
 def thread_limit(model: Model, request: Request) -> Any:
@@ -120,6 +122,7 @@ def result_of(form: NormalForm, values: Values, request: Request, solver: str, o
         model=form.model,
         given=tuple((node, values.stored(node)) for node in form.model.parameters.values()),
         seed=request.seed,
+        factors=dict(getattr(outcome.x, "factors", {})),
     )
 
 
@@ -137,12 +140,16 @@ def _starting_values(form: NormalForm, start: Any) -> dict[Variable, Array]:
                 "start must name its variables", "give a Result, or a dict such as {'x': values}"
             )
         given = dict.fromkeys(variables, given)
+    factored = {}
     for key, value in given.items():
         name = getattr(key, "name", key)
         if name not in variables:
             raise ModelError(
                 f"start names {name!r}, which is not a variable", did_you_mean(str(name), variables)
             )
+        if isinstance(value, LowRank) and value.shape == variables[name].shape:
+            factored[variables[name]] = value
+            continue
         found[variables[name]] = expression = as_expression(value)
         if expression.shape not in ((), variables[name].shape):
             raise ShapeError(f"{name} has shape {variables[name].shape}, and its start {expression.shape}")
@@ -150,7 +157,7 @@ def _starting_values(form: NormalForm, start: Any) -> dict[Variable, Array]:
     for variable, value in values.items():
         if not np.isfinite(value).all():
             raise ModelError(f"the start of {variable.name} is not finite", "give finite numbers")
-    return values
+    return values | factored
 
 
 def _named_duals(model: Model, verdict: Verdict) -> dict[str | int, Array]:

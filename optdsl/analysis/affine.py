@@ -42,7 +42,7 @@ class Layout:
     def unpack(self, x: Array) -> dict[str, Array]:
         values = {}
         for variable, reader in self.readers.items():
-            entries = reader.apply(x[self.slices[variable]] + 0.0)
+            entries = reader.apply(np.asarray(x[self.slices[variable]]) + 0.0)
             entries = as_complex(entries) if variable.is_complex else entries
             values[variable.name] = entries.reshape(variable.shape)[()]
         return values
@@ -52,7 +52,7 @@ class Layout:
         x = np.zeros(self.size)
         for variable, value in values.items():
             reader = self.readers[variable]
-            entries = spread(flat(value, variable.shape), variable.size)
+            entries = spread(flat(np.asarray(value), variable.shape), variable.size)
             if np.iscomplexobj(entries) and not variable.is_complex:
                 hint = "declare it complex, or start from the real part"
                 raise ModelError(f"{variable.name} is real, and its start is complex", hint, variable.span)

@@ -16,6 +16,7 @@ from optdsl.expressions.function import Function, Rearranging, builder
 from optdsl.expressions.graph import Call, Expression, Literal, Parameter, as_expression
 from optdsl.expressions.values import Values, numeric, whole_numbers, with_numbers
 from optdsl.operators import Matrix, Operator, Scatter, Selection
+from optdsl.operators.low_rank import LowRank
 
 
 def hollow(shape: Shape) -> Array:
@@ -143,6 +144,8 @@ class Index(Moving):
             raise ModelError("only a table has named columns", 'write T.name or T["name"], one at a time')
         if isinstance(target, list) and not rest and getattr(first, "ndim", None) == 0:
             return target[first]
+        if isinstance(target, LowRank):
+            return target[self.key]
         if isinstance(target, Table | Matrix) and _is_block(first, *rest):
             return _block(target, first, *rest)
         if sp.issparse(target) and not any(item is None for item in self.key):

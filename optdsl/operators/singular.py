@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optdsl.arrays import Array, norm
+from optdsl.arrays import Array, Shape, norm
 
 _SMALL = 48  # rows or columns, below which a whole decomposition is the quicker
 _SPARE = 6  # vectors beyond those wanted: they speed up the rest, and show that none is missing
@@ -23,6 +23,25 @@ class Factors(NamedTuple):
     s: Array
     Vt: Array
 
+    @staticmethod
+    def of(matrix: Array, shape: Shape) -> Factors:
+        """Of a matrix of this shape, or one number for all its entries; less what is only rounding."""
+        if isinstance(matrix, Factors):
+            return matrix
+        if np.shape(matrix) != shape:
+            return Factors.of_product(np.full((shape[0], 1), matrix), np.ones((shape[1], 1)))
+        return decomposed(matrix, 1e-3 * norm(matrix)).significant(1e-6)
+
+    @staticmethod
+    def of_product(A: Array, B: Array) -> Factors:
+        """Of A @ Bᵀ."""
+        U, V = orthonormal(A), orthonormal(B)
+        core = Factors(*np.linalg.svd((U.T @ A) @ (B.T @ V), full_matrices=False)).significant(1e-15)
+        return Factors(U @ core.U, core.s, core.Vt @ V.T)
+
+    def significant(self, share: float) -> Factors:
+        return self.with_values(np.where(self.s > share * np.max(self.s, initial=0), self.s, 0))
+
     def with_values(self, s: Array) -> Factors:
         """The same vectors with other singular values, less those that are zero."""
         kept = s != 0
@@ -30,6 +49,20 @@ class Factors(NamedTuple):
 
     def dense(self) -> Array:
         return (self.U * self.s) @ self.Vt
+
+
+def orthonormal(columns: Array, outside: Array = None) -> Array:
+    """A basis for the columns' part `outside` an orthonormal one, less directions that are only rounding.
+
+    Two rounds on the Gram matrix are as accurate as Householder's QR, and several times as quick.
+    """
+    lengths = np.sqrt(np.einsum("ik,ik->k", columns, columns))
+    basis = columns / np.where(lengths > 0, lengths, 1)
+    for cut in (1e-14, 0.1):
+        basis = basis if outside is None else basis - outside @ (outside.T @ basis)
+        squares, axes = np.linalg.eigh(basis.T @ basis)
+        basis = basis @ (axes[:, squares > cut] / np.sqrt(squares[squares > cut]))
+    return basis
 
 
 def largest_singular_value(matrix: Array) -> float:

@@ -7,12 +7,16 @@ from optdsl.solvers.driver import Driver
 from optdsl.solvers.fista import Fista
 from optdsl.solvers.least_squares import LeastSquares
 from optdsl.solvers.multipliers import MULTIPLIER_METHODS
+from optdsl.solvers.primal_dual import PrimalDual
 from optdsl.solvers.spectral.determinant import DeterminantNewton
+from optdsl.solvers.spectral.factored import LowRankCompletion
 
 SOLVERS: list[type[Solver]] = [
+    PrimalDual,
     LeastSquares,
     *DESCENT_SOLVERS,
     DeterminantNewton,
+    LowRankCompletion,
     CoordinateDescent,
     Fista,
     *MULTIPLIER_METHODS,

@@ -51,6 +51,7 @@ class Driver:
                         self.notes.append(
                             f"{self.solver.name} stalled, and {solver.name} went on from its iterate"
                         )
+                        self.x = np.asarray(self.x)  # without what the last solver attached to it
                     self.solver = solver
                     if (status := self._follow(solver)) is not Status.STALLED:
                         break
