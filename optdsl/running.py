@@ -59,7 +59,8 @@ def make_request(
             raise ModelError(f"{name} is {value!r}", f"give {wanted}")
     if not isinstance(options or {}, Mapping):
         raise ModelError("options must map names to values", "for example options={'order': 'cyclic'}")
-    return Request(solver, options=options or {}, **{"threads": threads.available()} | given)
+    defaults = {"threads": threads.available(), "tol_is_default": "tol" not in given}
+    return Request(solver, options=options or {}, **defaults | given)
 
 
 def analyse(model: Model, values: Values, rewrite: Rewriter | None = None) -> Composite:
@@ -85,7 +86,8 @@ def run(plan: Plan, start: Any, driver: Driver) -> Result:
         status, x, verdict = driver.run(plan.relay, x), driver.x, driver.verdict
     seconds = time.perf_counter() - driver.started
     outcome = Outcome(status, x, verdict, driver.iterations, seconds, driver.history, driver.notes)
-    return result_of(form, form.values, plan.request, plan.solver, outcome)
+    request = plan.request if composite.conflict else driver.solver.request  # it may have a tol of its own
+    return result_of(form, form.values, request, plan.solver, outcome)
 
 
 class Outcome(NamedTuple):

@@ -13,15 +13,15 @@ from optdsl.expressions.indexing import Index
 
 
 class Gather:
-    """variable[positions], along the first axis."""
+    """Positions along a first axis of `length`. `node` is the first place where the model uses them."""
 
-    def __init__(self, node: Call, variable: Variable, positions: Array) -> None:
-        self.node, self.variable, self._given = node, variable, positions
+    def __init__(self, node: Call, positions: Array, length: int) -> None:
+        self.node, self._given, self.length = node, positions, length
 
     @cached_property
     def positions(self) -> Array:
         """Checked against the data as it is now, since kernels check nothing; none is negative."""
-        positions, length = np.ascontiguousarray(self._given), self.variable.shape[0]
+        positions, length = np.ascontiguousarray(self._given), self.length
         if positions.itemsize < 4 or not positions.dtype.isnative:
             positions = positions.astype(np.int64)
         unsigned = f"u{positions.itemsize}"
@@ -36,15 +36,14 @@ class Gather:
     @cached_property
     def counts(self) -> Array:
         """How often each row of the variable is picked."""
-        return np.bincount(self.positions, minlength=self.variable.shape[0]).astype(float)
+        return np.bincount(self.positions, minlength=self.length).astype(float)
 
-    def weights_on_variable(self, weights: Array) -> Array:
+    def weights_on_variable(self, weights: Array, width: int) -> Array:
         """Flat weights for the picked entries, added up on the variable's own."""
-        length, width = self.variable.shape[0], self.node.size // len(self._given)
         if is_scalar(weights):
             return np.repeat(weights * self.counts, width)
         columns = weights.reshape(-1, width).T
-        return np.column_stack([np.bincount(self.positions, column, length) for column in columns]).ravel()
+        return np.column_stack([np.bincount(self.positions, column, self.length) for column in columns]).ravel()
 
 
 class Gathers:
@@ -52,13 +51,14 @@ class Gathers:
 
     def __init__(self, values: Values) -> None:
         self.values = values
-        self._known: dict[int, Gather] = {}
+        self._known: dict[tuple[int, int], Gather] = {}
 
     def __call__(self, node: Expression) -> Gather | None:
-        if id(node) not in self._known and isinstance(node, Call) and node.function is Index:
+        if isinstance(node, Call) and node.function is Index:
             (variable,), (first, *rest) = node.operands, self.values.function(node).key
             is_list = isinstance(first, np.ndarray) and first.ndim == 1 and first.dtype.kind in "iu"
             takes_whole_rows = all(isinstance(item, slice) and item == slice(None) for item in rest)
             if isinstance(variable, Variable) and is_list and takes_whole_rows and node.size:
-                self._known[id(node)] = Gather(node, variable, first)
-        return self._known.get(id(node))
+                length = variable.shape[0]
+                return self._known.setdefault((id(first), length), Gather(node, first, length))
+        return None

@@ -161,11 +161,11 @@ class NormalForm:
         assert isinstance(node, Call)
         if not issubclass(node.function, Elementwise) or len(node.operands) > 1:
             return None
-        gather = self.gathers(node.operands[0])
-        if not gather or node.size <= gather.variable.size or any(s.ndim for s in node.settings.values()):
+        gather, variable = self.gathers(node.operands[0]), next(iter(node.operands[0].args), node)
+        if not gather or node.size <= variable.size or any(s.ndim for s in node.settings.values()):
             return None
-        whole = Call(node.function, (gather.variable,), node.settings, gather.variable.shape)
-        return self.rewrite(whole), gather.weights_on_variable(weights)
+        whole = Call(node.function, (variable,), node.settings, variable.shape)
+        return self.rewrite(whole), gather.weights_on_variable(weights, variable.size // gather.length)
 
     def _pushed_down(self, node: Call, weights: Array) -> list[tuple[Expression, Array]]:
         function = self.values.function(node)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from optdsl.analysis import Composite
+from optdsl.analysis.overlap import describe_rows
 from optdsl.planning.statistics import describe_data
 from optdsl.solvers import Refusal, Request, Solver
 
@@ -28,7 +29,8 @@ class Plan:
     @property
     def relay(self) -> list[Solver]:
         """Who runs: a forced solver alone, or else each in turn for as long as they stall."""
-        return self.ranked[: 1 if self.request.solver != "auto" else None]
+        able = self.ranked[: 1 if self.request.solver != "auto" else None]
+        return [solver for solver in able if solver.request.tol <= able[0].request.tol]
 
     @property
     def source(self) -> str:
@@ -51,6 +53,7 @@ class Plan:
             "variables": {variable.name: list(variable.shape) for variable in form.model.variables},
             "terms": [{"text": text, "is": "; and ".join(kinds)} for text, kinds in roles.items()],
             "data": describe_data(form),
+            "rows": describe_rows(self.composite),
             "solver": self.solver,
             "reason": self._why(),
             "settings": [setting._asdict() for solver in chosen for setting in solver.settings],
@@ -87,6 +90,7 @@ class Plan:
                 (term["text"], term["is"]) for term in facts["terms"]
             ],
             "Data": list(facts["data"].items()),
+            "Sums over rows": list(facts["rows"].items()),
             f"Solver: {self.solver} ({facts['reason']})": settings,
             "Other solvers": list(facts["others"].items()),
         }

@@ -37,6 +37,7 @@ class Request:
     threads: int = 1
     seed: int = 0
     options: Mapping[str, Any] = field(default_factory=dict)
+    tol_is_default: bool = False  # the user gave none, so a solver may state its own
 
     def for_solver(self, name: str, choices: Mapping[str, Any]) -> Request:
         """Without the options that are meant for another solver."""
@@ -116,6 +117,12 @@ class Solver(ABC):
 
     def explain(self, name: str, value: Any, reason: str) -> None:
         self.settings.append(Setting(name, value, reason))
+
+    def suggest_tol(self, tol: float, reason: str) -> None:
+        """A method's own default tolerance, for when the user gave none. The result states it."""
+        if self.request.tol_is_default:
+            self.request = replace(self.request, tol=tol)
+            self.explain("tol", tol, reason)
 
     def require_composite(self, loose: Sequence[Any] | None = None, concave_penalty: bool = False) -> None:
         """Refuse unless the model is convex, and smooth but for a part with a prox.
