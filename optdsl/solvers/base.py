@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from optdsl.analysis import Composite
 from optdsl.analysis.normal_form import Origin
+from optdsl.analysis.sampling import SampledLayout
 from optdsl.arrays import Array
 from optdsl.certificates import Verdict
 from optdsl.certificates.support import Support
@@ -84,12 +85,16 @@ class Solver(ABC):
     choices: ClassVar[Mapping[str, Any]] = {}  # each option's allowed values, or its type
     max_iter: ClassVar[int] = 1_000_000
     patience: ClassVar[int] = 12  # checks in a row without progress that count as a stall
+    holds_factors: ClassVar[bool] = False  # it takes a matrix variable that is too large to write out
     seconds: float  # the estimated run time
     # What the last verdict rested on besides x, for a solver that runs this one inside it.
     prices: Array = None
     support: Support | None = None
 
     def __init__(self, composite: Composite, request: Request) -> None:
+        if isinstance(composite.layout, SampledLayout) and not self.holds_factors:
+            variable, term = composite.layout.completion
+            raise Refusal(f"would need all {variable.size:,} entries of {variable.name} at once", term.origin)
         self.composite, self.request = composite, request
         self.settings: list[Setting] = []
 

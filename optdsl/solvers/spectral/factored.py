@@ -40,6 +40,7 @@ class LowRankCompletion(Solver):
     name = "low-rank"
     summary = "proximal and quasi-Newton steps on the factors of a low-rank matrix"
     max_iter = 2000
+    holds_factors = True
 
     def __init__(self, composite: Composite, request: Request) -> None:
         super().__init__(composite, request)
