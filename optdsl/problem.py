@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from html import escape
 from os import PathLike
 from typing import Any
 
@@ -21,6 +22,7 @@ from optdsl.running import analyse, make_request, run, thread_limit
 from optdsl.solvers import Driver
 from optdsl.status import Progress
 from optdsl.workflow.paths import Path, Walk
+from optdsl.workflow.validation import Stability, Study, bootstrap, cross_validate
 from optdsl.workflow.varying import Varied, find_parameter
 
 
@@ -44,6 +46,9 @@ class Problem:
 
     def __repr__(self) -> str:
         return f"<Problem over {', '.join(self.variables)}>"
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{escape(str(self))}</pre>"
 
     def explain(self, solver: str = "auto", **settings: Any) -> Plan:
         """What `solve` would do with the same arguments, and why."""
@@ -88,6 +93,41 @@ class Problem:
         walk.callback, walk.progress = callback, progress
         with thread_limit(self.model, walk.request):
             return walk.path(walk.grid(values, count, ratio), start)
+
+    def cross_validate(
+        self,
+        param: str | Parameter,
+        values: Any = None,
+        *,
+        folds: Any = 5,
+        count: int = 100,
+        ratio: float | None = None,
+        rows: Any = None,
+        stratify: Any = None,
+        groups: Any = None,
+        score: Any = None,
+        **settings: Any,
+    ) -> Study:
+        """Score each value of `param` by the loss on held-out rows; see docs/workflow.md."""
+        walk = self._walk(param, settings)
+        with thread_limit(self.model, walk.request):
+            values = walk.grid(values, count, ratio)
+        return cross_validate(walk, values, folds, rows, stratify, groups, score)
+
+    def bootstrap(
+        self,
+        param: str | Parameter,
+        values: Any = None,
+        *,
+        draws: int = 100,
+        rows: Any = None,
+        stratify: Any = None,
+        **settings: Any,
+    ) -> Stability:
+        """How often each entry is nonzero on resampled rows, by default at the param's present value."""
+        walk = self._walk(param, settings)
+        values = walk.grid([walk.varied.present] if values is None else values, 0, None)
+        return bootstrap(walk, values, draws, rows, stratify)
 
     def _walk(self, param: str | Parameter, settings: dict[str, Any]) -> Walk:
         started, request = time.perf_counter(), make_request(**settings)

@@ -10,7 +10,6 @@ from typing import Any
 
 from optdsl.cli.arguments import SOLVED, UNSOLVED
 from optdsl.cli.bindings import gather, split_data
-from optdsl.cli.report import report
 from optdsl.language import build_model, inputs, read_model
 from optdsl.problem import Problem
 from optdsl.workflow.saving import check_destination, result_json, save, to_json
@@ -26,7 +25,7 @@ def solve(arguments: Namespace, show: Show) -> int:
     if destination is not None:
         check_destination(destination, problem.model.files)
     result = problem.solve(**_solver_keywords(arguments))
-    show(result_json(result) if arguments.json else report(result))
+    show(result_json(result) if arguments.json else str(result))
     if destination is not None:
         save(result, destination)
     return SOLVED if result.status.is_solved else UNSOLVED

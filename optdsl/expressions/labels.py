@@ -27,7 +27,7 @@ _ENTRY_BY_ENTRY = {"+", "-()", "*", "/", "standardize"}
 def axis_labels(model: Model, values: Values | None = None) -> dict[str, tuple[Labels | None, ...]]:
     """For each variable's name, the labels along each axis, or None for an axis that has none."""
     tracker = _Tracker(values or Values())
-    groups = [group for rule in model.constraints for group in _aligned(rule.left, rule.right)]
+    groups = [group for rule in model.constraints for group in aligned_axes(rule.left, rule.right)]
     for _ in range(2):  # the second round passes labels from one variable to another
         for node in model.nodes:
             tracker.forward(node)
@@ -59,7 +59,7 @@ def _as_labels(items: Any) -> Labels:
     )
 
 
-def _aligned(*nodes: Expression) -> Iterator[list[Axis]]:
+def aligned_axes(*nodes: Expression) -> Iterator[list[Axis]]:
     """The axes that broadcasting matches."""
     for back in range(1, max(node.ndim for node in nodes) + 1):
         present = [node for node in nodes if node.ndim >= back]
@@ -67,7 +67,7 @@ def _aligned(*nodes: Expression) -> Iterator[list[Axis]]:
         yield [(node, node.ndim - back) for node in present if node.shape[-back] == size]
 
 
-def _linked(call: Call) -> Iterator[list[Axis]]:
+def linked_axes(call: Call) -> Iterator[list[Axis]]:
     """Groups of axes, of a call and its arguments, that run over the same things."""
     name, first = call.function.name, call.args[0]
     if name == "@":
@@ -84,7 +84,7 @@ def _linked(call: Call) -> Iterator[list[Axis]]:
     elif name == "vstack(a, b)":
         yield [(node, node.ndim - 1) for node in (call, *call.operands) if node.ndim]
     elif name in _ENTRY_BY_ENTRY or hasattr(call.function, "slope"):
-        yield from _aligned(call, *(call.operands if name == "standardize" else call.args))
+        yield from aligned_axes(call, *(call.operands if name == "standardize" else call.args))
     elif call.ndim and call.ndim == first.ndim - 1 and "axis" in call.settings and name != "cumsum":
         reduced = np.ravel(getattr(call.settings["axis"], "value", None) or 0)[0] % first.ndim
         yield from ([(first, axis + (axis >= reduced)), (call, axis)] for axis in range(call.ndim))
@@ -140,7 +140,7 @@ class _Tracker:
                 if target is not None and (labels := self.get(call.operands[0], source)):
                     self._offer(call, target, _as_labels(np.array(labels)[item]))
         else:
-            for group in _linked(call):
+            for group in linked_axes(call):
                 self.share(group, [axis for axis in group if axis[0] is call])
 
     def _side_by_side(self, call: Call) -> None:
@@ -157,7 +157,7 @@ class _Tracker:
 
     def backward(self, call: Call) -> None:
         if call.function is not Index:
-            for group in _linked(call):
+            for group in linked_axes(call):
                 self.share(group, [axis for axis in group if not axis[0].is_constant])
             return
         operand, key = call.args
@@ -166,9 +166,9 @@ class _Tracker:
                 whole = np.arange(operand.shape[source]).astype(str).astype(object)
                 whole[item] = labels
                 self._offer(operand, source, tuple(whole))
-        items = [item for item in key.args if not _is_literal(item, None)]
+        items = [item for item in key.args if not is_literal(item, None)]
         for axis, item in enumerate(items):
-            if _is_literal(item, ...):
+            if is_literal(item, ...):
                 break
             self._offer(operand, axis, self._identifiers(item))
 
@@ -201,5 +201,5 @@ class _Tracker:
             source, target = source + (item is not None), target + keeps_axis
 
 
-def _is_literal(node: Expression, value: Any) -> bool:
+def is_literal(node: Expression, value: Any) -> bool:
     return not node.args and getattr(node, "value", 0) is value

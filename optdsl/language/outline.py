@@ -35,6 +35,17 @@ def inputs(text: str, file: str = "<model>") -> dict[str, Input]:
     return found | dict.fromkeys(undeclared_names(source), Input(None, None, False))
 
 
+def declared_sizes(text: str) -> dict[str, tuple[str, int]]:
+    """For each size that has a name, the first data that it is declared for, and the axis."""
+    items = [item for statement in parse(normalized(text), "<model>").declarations for item in statement]
+    return {
+        size.value: (item.name.value, axis)
+        for item in reversed(items)
+        for axis, size in enumerate(item.shape or ())
+        if item.keyword == "data" and size.kind == "name"
+    }
+
+
 def constant(formula: str) -> Any:
     """The value of a formula of plain numbers, lists or quoted text, such as `1/3` or `[1, inf]`."""
     text = normalized(f"minimize {formula}")

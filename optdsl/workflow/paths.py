@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from threading import Event
 from typing import Any, overload
 
 import numpy as np
@@ -81,6 +82,7 @@ class Walk:
     started: float
     callback: Callable[[Progress], Any] | None = None
     progress: bool | None = None
+    stop: Event = field(default_factory=Event)  # ends the paths on other threads
 
     def grid(self, values: Any, count: int, ratio: float | None) -> Array:
         if values is not None:
@@ -96,7 +98,14 @@ class Walk:
         if request.time_limit is not None:
             request = replace(request, time_limit=max(request.time_limit - (now - self.started), 0))
         plan = make_plan(self.varied.at(value), request)
-        return run(plan, start, Driver(request, now, self.callback, self.progress))
+        return run(plan, start, Driver(request, now, self._watch, self.progress))
+
+    def _watch(self, progress: Progress) -> Any:
+        return self.stop.is_set() or self.callback is not None and self.callback(progress)
+
+    def _is_over(self) -> bool:
+        limit = self.request.time_limit
+        return self.stop.is_set() or limit is not None and time.perf_counter() - self.started >= limit
 
     def path(self, values: Array, start: Any = None) -> Path:
         found: dict[int, Result] = {}
@@ -123,11 +132,10 @@ class Walk:
         weighting = self.varied.weighting(values[order[0]]) if order[1:] else None
         if weighting is None or not can_follow(weighting.composite, self.request):
             return
-        track, limit = Track(self.varied, weighting, self.request, start), self.request.time_limit
-        deadline = np.inf if limit is None else self.started + limit
+        track = Track(self.varied, weighting, self.request, start)
         for first in range(0, len(order), track.follower.batch):
             batch = order[first : first + track.follower.batch]
-            yield from zip(batch, track.solve(values[batch], deadline), strict=False)
+            yield from zip(batch, track.solve(values[batch], self._is_over), strict=False)
 
 
 def can_follow(composite: Composite, request: Request) -> bool:
@@ -154,12 +162,12 @@ class Track:
         with np.errstate(all="ignore"):
             self.follower = Follower(weighting.composite, request, starting_point(self.form, start))
 
-    def solve(self, values: Array, deadline: float = np.inf) -> list[Result]:
-        """Those that are begun before the deadline. One that is not certified has the status `stalled`."""
+    def solve(self, values: Array, is_over: Callable[[], bool] = bool) -> list[Result]:
+        """Those that are begun in time. One that is not certified has the status `stalled`."""
         penalties, visits, marks = [], [], [time.perf_counter()]
         with np.errstate(all="ignore"):
             for value in values:
-                if marks[-1] >= deadline:
+                if is_over():
                     break
                 penalties.append(self.weighting.penalty(value))
                 visits.append(self.follower.visit(value, penalties[-1]))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -15,6 +14,7 @@ from optdsl.arrays import Array, is_scalar
 from optdsl.errors import ModelError, ShapeError, did_you_mean
 from optdsl.expressions import Call, Expression, Linear, Model, Parameter, Values, walk
 from optdsl.expressions.arithmetic import Bilinear, Divide
+from optdsl.expressions.dimensions import dependents
 from optdsl.expressions.spelling import Rewriter
 from optdsl.running import analyse
 
@@ -46,15 +46,6 @@ def checked_values(parameter: Parameter, values: Any) -> Array:
     if np.isnan(array).any():
         raise ModelError(f"a value of {parameter.name} is NaN", "give real numbers")
     return array
-
-
-def dependents(nodes: Iterable[Expression], sources: Iterable[Expression]) -> set[int]:
-    """The ids of `sources` and of the nodes, listed arguments first, that depend on one."""
-    found = set(map(id, sources))
-    for node in nodes:
-        if not found.isdisjoint(map(id, node.args)):
-            found.add(id(node))
-    return found
 
 
 class Varied:

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from optdsl.arrays import Array
 from optdsl.expressions import Values
 from optdsl.expressions.labels import Labels, axis_labels, class_labels
-from optdsl.result import Result
 from optdsl.status import Status
 
 _MAX_ENTRIES = 20  # of one variable
 _MAX_LABEL = 40
 
 
-def report(result: Result) -> str:
+def report(result: Any) -> str:
     values = Values(result.given, result.seed)
     facts = [("status", str(result.status)), ("objective", f"{result.objective:.10g}")]
     if math.isfinite(result.gap):
@@ -54,7 +54,7 @@ def _entries(name: str, value: Array, labels: tuple[Labels | None, ...]) -> Iter
     chosen = np.flatnonzero(entries)
     heading = f"{name}{list(value.shape)}: {len(chosen):,} nonzero"
     if len(chosen) > _MAX_ENTRIES:
-        heading += f"; the {_MAX_ENTRIES} largest (--out saves all)"
+        heading += f"; the {_MAX_ENTRIES} largest"
         chosen = chosen[np.argsort(-np.abs(entries[chosen]), kind="stable")[:_MAX_ENTRIES]]
     yield heading
     places = []
