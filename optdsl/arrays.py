@@ -32,6 +32,14 @@ def spread(value: Array, size: int) -> Array:
     return np.full(size, value) if is_scalar(value) else value
 
 
+def compact(values: Array) -> Array:
+    """One number in place of a vector, if all its entries are equal."""
+    if is_scalar(values) or not len(values):
+        return values
+    is_even = not values.strides[0] or (values[0] == values[-1] and values.min() == values.max())
+    return values[0] if is_even else values
+
+
 def flat(value: Array, shape: Shape) -> Array:
     """`value` broadcast to `shape` and flattened; a scalar stays one."""
     if is_scalar(value):

@@ -13,6 +13,7 @@ from optdsl import operators
 from optdsl.arrays import Array, equals, flat, is_scalar, spread, times
 from optdsl.errors import ModelError, located
 from optdsl.expressions import Call, Expression, Values, Variable, walk
+from optdsl.expressions.arithmetic import Add
 from optdsl.operators import Operator, Selection
 from optdsl.operators.pairs import Embedding, on_pairs
 from optdsl.operators.transforms import as_complex, as_pairs
@@ -136,7 +137,12 @@ class Affine:
         (variable, block), *others = self.blocks.items()
         if others or not isinstance(block, Selection):
             return None
-        return block.positions + layout.slices[variable].start, times(self.scale, block.scale)
+        start = layout.slices[variable].start
+        return block.positions + start if start else block.positions, times(self.scale, block.scale)
+
+    def is_all_of_x(self, layout: Layout) -> bool:
+        """Whether this is scale * x + offset."""
+        return self.size == layout.size and [block.is_identity() for block in self.blocks.values()] == [True]
 
 
 class AffineReader:
@@ -185,11 +191,10 @@ def added_constant(node: Call, values: Values) -> Array:
     function = values.function(node)
     if not function.adds_operands or not any(operand.is_constant for operand in node.operands):
         return 0.0
-    # A sum broadcasts, so there a scalar zero can stand for the other side and keep the result small.
+    if isinstance(function, Add):  # the data itself, with no copy
+        return flat(values.numeric(next(part for part in node.operands if part.is_constant)), node.shape)
     operands = [
-        values.numeric(operand)
-        if operand.is_constant
-        else np.zeros(() if function.arity == 2 else operand.shape)
+        values.numeric(operand) if operand.is_constant else np.zeros(operand.shape)
         for operand in node.operands
     ]
     return flat(function.value(*operands), node.shape)

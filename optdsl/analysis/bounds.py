@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optdsl.analysis.normal_form import Condition, NormalForm
-from optdsl.arrays import Array, spread
+from optdsl.arrays import Array
 from optdsl.atoms.extremes import Max
 from optdsl.atoms.powers import Abs
 from optdsl.expressions import Call
@@ -65,14 +65,15 @@ def _solved(
     condition: Condition, index: Array, scale: Array, offset: Array, low: Array, high: Array
 ) -> Bound:
     """low <= scale * x[index] + offset <= high, solved for x."""
-    scale = spread(scale, len(index))
+    size = np.broadcast_shapes(*map(np.shape, (scale, offset, low, high)))  # often of a single number
     low, high = (np.where(np.isinf(end), end, end - offset) for end in (low, high))
     moves = scale != 0
-    ends = [np.divide(end, scale, out=np.full(len(index), absent), where=moves) + 0.0 for end, absent in
+    ends = [np.divide(end, scale, out=np.full(size, absent), where=moves) + 0.0 for end, absent in
             ((low, -np.inf), (high, np.inf))]  # fmt: skip
     lower, upper = np.where(scale < 0, ends[1], ends[0]), np.where(scale < 0, ends[0], ends[1])
     holds = np.all(moves | (low <= 0) & (high >= 0)) and np.all((lower < np.inf) & (upper > -np.inf))
-    return Bound(condition, index, lower, upper, scale, bool(holds))
+    lower, upper, rate = (np.broadcast_to(part, len(index)) for part in (lower, upper, scale))
+    return Bound(condition, index, lower, upper, rate, bool(holds))
 
 
 def holds_between_constants(form: NormalForm, condition: Condition) -> bool:

@@ -12,9 +12,11 @@ import numpy as np
 from optdsl.analysis.affine import Layout
 from optdsl.analysis.normal_form import Term
 from optdsl.analysis.separable import EntryCost, GroupCost, Separable
-from optdsl.arrays import Array, equals, is_scalar, spread, take, times
+from optdsl.arrays import Array, compact, equals, is_scalar, spread, take, times
 from optdsl.atoms import Elementwise, Groups, Norm, Opposite
 from optdsl.errors import DataError
+
+_VIEWED_FROM = 2**18  # entries
 
 
 class Folder:
@@ -26,7 +28,7 @@ class Folder:
         self.upper: Array = math.inf
         self.linear: Array = 0.0
         self.constant = 0.0
-        self._squares: list[tuple[Array, Array, Array]] = []  # index, ridge, centre
+        self._squares: list[tuple[Array, Array, Array]] = []  # index or None for all, ridge, centre
         self._entry_costs: dict[type, EntryCost] = {}
         self._groups: dict[type[Norm], list[GroupCost]] = {}
         self._grouped = np.zeros(self.size, dtype=bool)
@@ -36,13 +38,22 @@ class Folder:
 
     def bound(self, index: Array, lower: Array = -math.inf, upper: Array = math.inf) -> None:
         if np.any(lower > -math.inf):
-            self.lower = spread(self.lower, self.size)
-            np.maximum.at(self.lower, index, lower)
+            self.lower = self._tightened(np.maximum, self.lower, index, lower)
         if np.any(upper < math.inf):
-            self.upper = spread(self.upper, self.size)
-            np.minimum.at(self.upper, index, upper)
+            self.upper = self._tightened(np.minimum, self.upper, index, upper)
+
+    def _tightened(self, pick: np.ufunc, old: Array, index: Array, new: Array) -> Array:
+        """One bound on all of a large x takes no memory."""
+        if _VIEWED_FROM <= len(index) == self.size and np.all(index[1:] > index[:-1]):
+            return np.broadcast_to(pick(compact(old), compact(new)), self.size)
+        bounds = np.require(spread(old, self.size), requirements="W")
+        pick.at(bounds, index, new)
+        return bounds
 
     def fold(self, term: Term) -> bool:
+        if self._is_distance_to_data(term):
+            argument = term.argument
+            return self._fold_entries(term.atom, None, term.weights, argument.scale, argument.offset)  # type: ignore[arg-type]
         selection = term.argument.as_selection(self.layout)
         if selection is None:
             return False
@@ -55,6 +66,13 @@ class Folder:
         if (atom.smooth or not atom.offers("prox")) and not atom.quadratic:
             return False
         return self._fold_entries(atom, index, term.weights, scale, term.argument.offset)
+
+    def _is_distance_to_data(self, term: Term) -> bool:
+        """c‖x - data‖², which needs no index and no weights as large as x, and x may be a large image."""
+        argument, factor = term.argument, term.weights * term.argument.scale
+        if not (isinstance(term.atom, Elementwise) and term.atom.quadratic) or is_scalar(argument.offset):
+            return False
+        return is_scalar(factor) and 0 < abs(factor) < 1e100 and argument.is_all_of_x(self.layout)
 
     def _fold_entries(
         self, atom: Elementwise, index: Array, weights: Array, scale: Array, offset: Array
@@ -142,8 +160,12 @@ class Folder:
         """The squares on each entry as one, about their weighted mean."""
         if not self._squares:
             return 0.0, 0.0, 0.0
+        (index, ridge, centre), *others = self._squares
+        if index is None and not others:
+            return np.broadcast_to(ridge, self.size), centre, 0.0
+        squares = [(np.arange(self.size) if at is None else at, *rest) for at, *rest in self._squares]
         index, weights, centres = (
-            np.concatenate([spread(square[k], len(square[0])) for square in self._squares]) for k in range(3)
+            np.concatenate([spread(square[k], len(square[0])) for square in squares]) for k in range(3)
         )
         ridge = np.bincount(index, weights, self.size)
         if not centres.any():

@@ -126,21 +126,24 @@ class Convolution(Operator):
         self.shape = (math.prod(grid),) * 2
         self.explicit = kernel.size <= _FEW_TAPS or kernel.size * self.shape[0] <= _SMALL
 
-    @cached_property
-    def gains(self) -> Array:
-        """The factor on each coefficient of the real Fourier transform."""
+    def response(self, name: str) -> Array:
+        """The factor on each coefficient of the transform fftn or rfftn."""
         sizes = self.grid[: self.kernel.ndim]
         spread_out = np.zeros(sizes)
         spread_out.flat[wrapped_positions(self.kernel.shape, sizes)] = self.kernel.reshape(-1)
-        gains = transform("rfftn", spread_out, self.axes) * math.sqrt(spread_out.size)
+        gains = transform(name, spread_out, self.axes) * math.sqrt(spread_out.size)
         return gains.reshape(gains.shape + (1,) * (len(self.grid) - gains.ndim))
 
     @cached_property
+    def _gains(self) -> Array:
+        return self.response("rfftn")
+
+    @cached_property
     def _adjoint_gains(self) -> Array:
-        return self.gains.conj()
+        return self._gains.conj()
 
     def apply(self, x: Array) -> Array:
-        return filtered(x.reshape(self.grid), self.gains, self.axes).reshape(-1)
+        return filtered(x.reshape(self.grid), self._gains, self.axes).reshape(-1)
 
     def adjoint(self, y: Array) -> Array:
         return filtered(y.reshape(self.grid), self._adjoint_gains, self.axes).reshape(-1)
