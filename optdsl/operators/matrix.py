@@ -45,7 +45,10 @@ class Matrix(Operator):
     def adjoints(self, vectors: Array) -> Array:
         if self.is_sparse or self.rank or self.entries.dtype != float:
             return np.ascontiguousarray(self.adjoint(vectors.T).T)
-        return vectors @ self.entries
+        return storage.rows_times(vectors, self.entries)
+
+    def images(self, vectors: Array) -> Array:
+        return self.T.adjoints(vectors)
 
     def columns(self, index: Array, scale: Array = 1.0, dtype: Any = float, out: Array = None) -> Matrix:
         """The columns, stored one after another; optionally with rows scaled, and in single precision."""
@@ -53,10 +56,12 @@ class Matrix(Operator):
         return Matrix(storage.gather_columns(self.entries, index, scale, dtype, out), left, self.right[index])
 
     def write_columns(self, index: Array, out: Array) -> None:
-        if self.is_sparse or self.rank:
+        if self.is_sparse:
             super().write_columns(index, out)
-        else:
-            storage.gather_columns(self.entries, index, out=out)
+            return
+        storage.gather_columns(self.entries, index, out=out)
+        if self.rank:
+            out += (self.right[index] @ self.left.T).T
 
     def rows(self, index: Array | slice) -> Matrix:
         return Matrix(self.entries[index], self.left[index], self.right)
@@ -101,6 +106,9 @@ class Matrix(Operator):
     def plus(self, other: Matrix) -> Matrix:
         left, right = np.hstack([self.left, other.left]), np.hstack([self.right, other.right])
         return Matrix(self.entries + other.entries, left, right)
+
+    def plus_low_rank(self, left: Array, right: Array) -> Matrix:
+        return Matrix(self.entries, np.hstack([self.left, left]), np.hstack([self.right, right]))
 
     def to_dense(self) -> Array:
         dense = np.asarray(self.entries.toarray() if self.is_sparse else self.entries, dtype=float)

@@ -115,14 +115,15 @@ class GatheredSparse(Gathered):
 
 
 class GatheredDense(Gathered):
-    def __init__(self, design: Operator) -> None:
+    def __init__(self, design: Operator, may_read_in_place: bool = True) -> None:
         super().__init__(design)
+        self._may_read_in_place = may_read_in_place
         self._room = max(int(_SHARE * self.width), _ALWAYS_FITS // max(self.height, 1))
         self._buffer, self._scratch = np.empty((self.height, 0), order="F"), np.empty(0, np.uint8)
 
     @property
     def has_factor(self) -> bool:
-        return not self._room < len(self.index) < self.height / 2
+        return not (self._may_read_in_place and self._room < len(self.index) < self.height / 2)
 
     def select(self, index: Array) -> None:
         self.index = self.slots = index

@@ -150,28 +150,53 @@ def scaled_rows(roots: Array, i: int) -> float:
 @vector_kernel
 def sketch_dot(columns: Array, j: int, state: Array) -> float:
     data, roots, starts, units = columns
-    first, total = starts[j], np.float32(0)
+    first, total = starts[j], roots.dtype.type(0)
     for i in range(np.uint64(len(state))):
-        total += np.float32(data[first + i]) * row_scale(roots, i) * state[i]
+        total += roots.dtype.type(data[first + i]) * row_scale(roots, i) * state[i]
     return units[j] * total
 
 
 @vector_kernel
 def sketch_add(columns: Array, j: int, amount: float, state: Array) -> None:
     data, roots, starts, units = columns
-    first, factor = starts[j], np.float32(amount * units[j])
+    first, factor = starts[j], roots.dtype.type(amount * units[j])
     for i in range(np.uint64(len(state))):
-        state[i] += factor * np.float32(data[first + i]) * row_scale(roots, i)
+        state[i] += factor * roots.dtype.type(data[first + i]) * row_scale(roots, i)
 
 
 @vector_kernel
 def sketch_cross(columns: Array, i: int, j: int, blank: Array) -> float:
     data, roots, starts, units = columns
-    one, other, total = starts[i], starts[j], np.float32(0)
+    one, other, total = starts[i], starts[j], roots.dtype.type(0)
     for row in range(np.uint64(len(blank))):
         scale = row_scale(roots, row)
-        total += np.float32(data[one + row]) * np.float32(data[other + row]) * scale * scale
+        total += roots.dtype.type(data[one + row]) * roots.dtype.type(data[other + row]) * scale * scale
     return units[i] * units[j] * total
+
+
+@kernel
+def of_task(columns: Array, j: int, state: Array) -> Array:
+    """The columns and the state as entry j's task sees them."""
+    data, roots, starts, units, offsets, height = columns
+    return (data, roots[offsets[j] :], starts, units), state[offsets[j] : offsets[j] + height]
+
+
+@kernel
+def task_dot(columns: Array, j: int, state: Array) -> float:
+    own, part = of_task(columns, j, state)
+    return sketch_dot(own, j, part)
+
+
+@kernel
+def task_add(columns: Array, j: int, amount: float, state: Array) -> None:
+    own, part = of_task(columns, j, state)
+    sketch_add(own, j, amount, part)
+
+
+@kernel
+def task_cross(columns: Array, i: int, j: int, blank: Array) -> float:
+    own, part = of_task(columns, j, blank)
+    return sketch_cross(own, i, j, part) if columns[4][i] == columns[4][j] else 0.0
 
 
 def _accessors(dot: Any, add: Any, entry: Any, scale: Any = unit_rows) -> dict[Any, Any]:
@@ -186,6 +211,7 @@ STORAGES = {
     "sparse Hessian": _accessors(looked_up, sparse_add, scattered_cross),
     "sketch": _accessors(sketch_dot, sketch_add, sketch_cross),
     "weighted sketch": _accessors(sketch_dot, sketch_add, sketch_cross, scaled_rows),
+    "tasks": _accessors(task_dot, task_add, task_cross, scaled_rows),
 }
 
 

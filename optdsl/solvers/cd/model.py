@@ -15,6 +15,7 @@ from optdsl.solvers.base import BLAS_RATE, CACHED_RATE, SPARSE_RATE
 from optdsl.solvers.cd import kernels
 from optdsl.solvers.cd.columns import Columns
 from optdsl.solvers.cd.sketch import Sketch
+from optdsl.solvers.cd.tasks import TaskColumns
 
 _SINGLE_FROM = 200_000  # stored entries, from which single precision pays for its narrower reach
 _HESSIAN_SWEEPS = 12  # the Hessian is formed if that costs no more than this many sweeps
@@ -92,6 +93,10 @@ class Model:
         return whole[:, size:].toarray() if is_sparse else whole[:, size:]
 
     def _store_factor(self, dtype: Any) -> None:
+        if isinstance(self.columns, TaskColumns):
+            self.kind, self.state = "tasks", _aligned_zeros(self.columns.height, dtype)
+            self.storage = self.columns.storage(self.size, np.sqrt(self.curvatures.diagonal), dtype)
+            return
         factor = self.columns.factor(self.size, np.sqrt(self.curvatures.diagonal), dtype)
         self._store(factor.entries, "factor")
         if factor.rank:

@@ -21,6 +21,7 @@ from optdsl.solvers.cd.columns import Columns, columns_of
 from optdsl.solvers.cd.model import Model
 from optdsl.solvers.cd.sketch import Sketch
 from optdsl.solvers.cd.subproblem import Subproblem, Tactics
+from optdsl.solvers.cd.tasks import Centring, TaskColumns, shared_features
 
 _LARGEST_GROUP = 1000
 _MOST_ELIMINATED = 12
@@ -51,7 +52,8 @@ class CoordinateDescent(Solver):
                 raise Refusal("holds a matrix-free operator, which has no columns to read", loss.origin)
         if any(cost.groups.sizes.max() > _LARGEST_GROUP for cost in penalty.group_costs):
             raise Refusal(f"a group has more than {_LARGEST_GROUP:,} entries")
-        dense = smooth.design.is_dense
+        shared = shared_features(smooth.design) is not None
+        dense = smooth.design.is_dense or shared
         why = (
             "it lets extrapolation work best"
             if dense
@@ -68,6 +70,7 @@ class CoordinateDescent(Solver):
             and not coupled
             and smooth.design.cost >= _SKETCHED_FROM
             and penalty.size >= 500
+            and not shared
         )
         why = "used if many columns come into play" if large else "it pays only on a large dense matrix"
         self.may_sketch = self.choose("sketch", large, why) and dense and not coupled and penalty.is_convex
@@ -79,17 +82,27 @@ class CoordinateDescent(Solver):
     @cached_property
     def columns(self) -> Columns:
         """Kept from one run of `steps` to the next."""
-        return columns_of(self.smooth.design)
+        design = self.smooth.design
+        return TaskColumns(design, features) if (features := shared_features(design)) else columns_of(design)
 
     def programs(self) -> list[Program]:
         return [kernels.program(self.penalty, "sketch" if self.may_sketch else self.storage)]
 
     def steps(self, x: Array) -> Iterator[Step]:
+        if (centring := Centring.of(self.composite)) is None:
+            yield from self._steps(x)
+            return
+        for step in CoordinateDescent(centring.composite, self.request)._steps(centring.shifted(x, 1)):
+            yield step if step.x is None else step._replace(x=centring.shifted(step.x, -1))
+
+    def _steps(self, x: Array) -> Iterator[Step]:
         smooth, penalty = self.smooth, self.penalty
         certifier = certifier_for(self.composite, self.request.tol)
         self.sweeps, self.allows_single = 0, True
         free = np.flatnonzero(penalty.is_free)
-        self.eliminated = free if len(free) <= _MOST_ELIMINATED else free[:0]
+        self.eliminated = (
+            free if len(free) <= _MOST_ELIMINATED and not isinstance(self.columns, TaskColumns) else free[:0]
+        )
         self.caution = 1.0
         self.curvatures: Curvatures | None = None
         point, moved, gaps = Point(smooth, penalty.clip(x)), True, [math.inf, math.inf]
