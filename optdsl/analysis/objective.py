@@ -18,6 +18,7 @@ from optdsl.analysis.composite import Composite
 from optdsl.analysis.hessian import hessian
 from optdsl.analysis.normal_form import Formula
 from optdsl.analysis.smooth import Curvatures, Point
+from optdsl.analysis.streaming import streamed
 from optdsl.analysis.tape import Noise, Tape, Trace
 from optdsl.arrays import Array, spread, times
 from optdsl.atoms import Elementwise
@@ -71,6 +72,10 @@ class Objective:
 
     def at(self, x: Array, u: Array | None = None) -> Local:
         return Local(self, Point(self.smooth, x, u))
+
+    def with_gradient_at(self, x: Array) -> Local:
+        """The same, where the gradient will be wanted too: a tall matrix is then read once for both."""
+        return Local(self, streamed(self.smooth, x))
 
 
 class Local:

@@ -11,6 +11,8 @@ import scipy.sparse as sp
 from optdsl.arrays import Array, Shape, is_scalar, spread, times
 from optdsl.atoms.base import Coupled, Reduction, reduced_axes
 from optdsl.atoms.exponential import Exp, Log, x_log_x
+from optdsl.atoms.layouts import with_axes_kept
+from optdsl.atoms.lifting import Lifting
 from optdsl.atoms.linear import Sum
 from optdsl.atoms.logistic import Logistic
 from optdsl.errors import ShapeError
@@ -53,6 +55,12 @@ class LogSumExp(Coupled, Reduction):
         return (
             (Lines(shape, axes, 1.0), weights) if is_scalar(weights) else (Lines(shape, axes, weights), 1.0)
         )
+
+    def epigraph(self, lift: Lifting, *operands: Expression) -> Expression:
+        (x,) = operands
+        level = lift.variable(np.shape(self.value(np.zeros(x.shape))))
+        lift.require(Sum.call(Exp.call(x - with_axes_kept(level, x.shape, self.axis)), axis=self.axis) <= 1)
+        return level
 
 
 class Lines(Coupled):

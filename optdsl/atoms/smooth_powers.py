@@ -10,6 +10,7 @@ from optdsl.arrays import Array
 from optdsl.atoms.base import Elementwise
 from optdsl.atoms.exponential import Exp
 from optdsl.atoms.extremes import Pos
+from optdsl.atoms.lifting import Lifting
 from optdsl.atoms.powers import Abs, Power, Square
 from optdsl.expressions import Call, Expression, Sign, Values
 from optdsl.expressions.spelling import operand_of, spelling
@@ -45,6 +46,10 @@ class SquaredPos(Elementwise):
     def conjugate_terms(self) -> tuple[Array, Array]:
         return 0.0, 0.5
 
+    def epigraph(self, lift: Lifting, *operands: Expression) -> Expression:
+        lift.require(operands[0] <= (excess := lift.variable(operands[0].shape)))
+        return excess**2
+
 
 class AbsPower(Elementwise):
     """|x|ᵖ for p > 1."""
@@ -71,6 +76,12 @@ class AbsPower(Elementwise):
 
     def conjugate(self, s: Array) -> Array:
         return (self.p - 1) * (np.abs(s) / self.p) ** (self.p / (self.p - 1))
+
+    def epigraph(self, lift: Lifting, *operands: Expression) -> Expression:
+        """Newton steps overshoot the kink of the slope at 0, so a constraint takes its place."""
+        size = lift.variable(np.broadcast_shapes(operands[0].shape, np.shape(self.p)))
+        lift.require((abs(operands[0]) if self.even else operands[0]) <= size)
+        return lift.within_domain(Power(self.p), size)
 
 
 class PosPower(AbsPower):

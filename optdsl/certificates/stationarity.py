@@ -19,7 +19,7 @@ from optdsl.analysis import Face
 from optdsl.analysis.conjugate_gradients import conjugate_gradients
 from optdsl.analysis.objective import Local, Objective, positive
 from optdsl.analysis.tape import Noise
-from optdsl.arrays import EPSILON, Array, spread
+from optdsl.arrays import EPSILON, Array
 from optdsl.atoms import Atom
 from optdsl.certificates.multipliers import multipliers
 from optdsl.certificates.rounding import Rounding
@@ -29,6 +29,7 @@ from optdsl.status import Status
 _DENSE_UP_TO = 60  # entries
 _MARGIN = 32 * EPSILON
 _FAR = 1e100
+_BISECTIONS = 10
 
 
 def noise_from(random: np.random.Generator) -> Noise:
@@ -55,6 +56,8 @@ class StationarityCertifier:
         what the tolerance is relative to, if not the objective.
         """
         objective, self.escape = local.value + self.composite.constant, None
+        if local.value == -math.inf:  # descent has carried it past the least number that there is
+            return unbounded(objective, self.composite.layout.names(local.gradient != 0))
         if not math.isfinite(local.value + local.gradient.sum()):
             return Verdict(objective if objective == objective else math.inf)
         size = min(abs(local.value), abs(objective)) if size is None else size
@@ -131,25 +134,38 @@ class StationarityCertifier:
 
     def _search(self, local: Local, direction: Array, noise: float) -> tuple[float, bool]:
         """The greatest fall at ever longer steps along a direction, and whether it goes on for ever."""
-        penalty, least, before = self.objective.penalty, local.value, local.value
+        penalty, x, least = self.objective.penalty, local.x, local.value
         direction = np.where(np.isfinite(direction), direction, 0.0)
-        reach, length = float(np.abs(direction).max()), 1.0
-        while reach and length * reach < _FAR * max(np.abs(local.x).max(), 1):
-            trial = self.objective.at(penalty.clip(local.x + length * direction))
-            if not trial.value <= before + noise + _MARGIN * min(trial.size, abs(trial.value)):
-                return local.value - least, False
+        if not (moving := direction != 0).any():
+            return 0.0, False
+        before = least
+
+        def rises(length: float) -> bool:
+            nonlocal least, before
+            trial = self.objective.at(penalty.clip(x + length * direction))
             if trial.value < least - noise:
                 least, self.escape = trial.value, trial.x
-            if trial.value == -math.inf:
-                break
-            before, length = trial.value, length * (4 if length < 1e6 else 1e3)
-        is_free = np.isinf(np.where(direction > 0, spread(penalty.upper, len(direction)), penalty.lower))
-        if not np.any(is_free & (direction != 0)):
+            if not trial.value <= before + noise + _MARGIN * abs(before):
+                return True
+            before = trial.value
+            return False
+
+        # On a plateau Newton's step is far too long, so begin with one that at most halves an entry.
+        halving = np.min(np.abs(x / np.where(moving, direction, 1))[moving & (x != 0)], initial=2) / 2
+        short, length = 0.0, max(halving, 1e-300)
+        farthest, growth = _FAR * max(np.abs(x).max(), 1) / np.abs(direction).max(), 2.0
+        while length < farthest and least > -math.inf:
+            if rises(length):
+                for _ in range(_BISECTIONS if short else 0):  # a valley may lie between a plateau and a wall
+                    middle = math.sqrt(short) * math.sqrt(length)
+                    short, length = (short, middle) if rises(middle) else (middle, length)
+                return local.value - least, False
+            short, length, growth = length, length * growth, min(1.5 * growth, 1e4)
+        if not np.any(moving & np.isinf(np.where(direction > 0, penalty.upper, penalty.lower))):
             return local.value - least, False
         # A convex function that never rises falls towards a limit, unless it turns flat. Others must sink.
-        if self.objective.is_convex and self._is_strictly_curved:
-            return local.value - least, True
-        return local.value - least, least < -1e30 * local.size
+        falls_to_a_limit = self.objective.is_convex and self._is_strictly_curved
+        return local.value - least, falls_to_a_limit or least < local.value - 1e30 * local.size
 
     @property
     def _is_strictly_curved(self) -> bool:

@@ -84,7 +84,7 @@ class Descent(Differentiating):
         while True:
             verdict = judge(search)
             yield Step(search.iterations, search.local.x, verdict)
-            if not math.isfinite(verdict.objective) or (search.is_stuck and not judge.escapes(search)):
+            if not math.isfinite(verdict.objective) or (not judge.escapes(search) and search.is_stuck):
                 return
             for _ in search.advance():
                 yield Step(search.iterations)
@@ -116,7 +116,7 @@ class Judge:
         return self.gap.glance(local.point)
 
     def escapes(self, search: Search) -> bool:
-        """Move a search that is stuck to a lower point that the last check came upon, if there is one."""
+        """Move the search to a lower point that the last check came upon, if there is one."""
         if self.residuals.escape is None:
             return False
         search.move_to(self.objective.at(self.residuals.escape))

@@ -23,10 +23,10 @@ _POLISH = 1e6  # a small model is worth a step or two beyond the tolerance: its 
 def differences(local: Local) -> Callable[[Array], Array]:
     """Hessian products from one more gradient each."""
     units = local.units
-    size = np.sqrt(EPSILON * (local.size + float(local.x @ (units * local.x)) + 1e-300))
+    size = np.sqrt(EPSILON * (local.size + (local.x @ (units * local.x)) + 1e-300))
 
     def product(direction: Array) -> Array:
-        length = size / np.sqrt(float(direction @ (units * direction)))
+        length = size / np.sqrt(direction @ (units * direction))
         return (local.objective.at(local.x + length * direction).gradient - local.gradient) / length
 
     return product
@@ -83,7 +83,7 @@ class DampedNewton(Rule):
                 site.masked(bend(direction) + site.penalty_bend(direction)) + self.damping * units * direction
             )
 
-        closeness = float(gradient @ (gradient / units)) / (local.size or 1)
+        closeness = (gradient @ (gradient / units)) / (local.size or 1)
         wanted, count = min(max(closeness**0.5, 1e-8), 0.03), 0
         iterates = conjugate_gradients(product, lambda residual: residual / units, -gradient)
         step, self.bent_down = -gradient / units, False
@@ -97,7 +97,7 @@ class DampedNewton(Rule):
         return step
 
     def learn(self, old: Site, new: Site, length: float) -> None:
-        fall, promised = old.local.value - new.local.value, -float(old.gradient @ (new.x - old.x))
+        fall, promised = old.local.value - new.local.value, -(old.gradient @ (new.x - old.x))
         self.is_fitting = fall > 0.2 * old.local.size
         if length < 1 and np.all(new.free >= old.free):
             self.damping = max(self.damping, 1e-14) * min(2 / length, 30)
@@ -105,7 +105,7 @@ class DampedNewton(Rule):
             self.damping = max(self.damping / (10 if fall > 0.45 * promised else 3), 1e-18)
 
     def forget(self) -> bool:
-        self.damping = max(1e3 * self.damping, 1e-9)
+        self.damping, self.scale = max(1e3 * self.damping, 1e-9), 0.0
         return self.damping < 1e4
 
     def forecast(self, search: Search) -> float:

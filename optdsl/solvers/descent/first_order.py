@@ -31,27 +31,27 @@ class Secants:
         change = new.gradient - old.gradient
         if new.face is not None:  # entries that came to rest keep their part
             change = new.local.gradient - old.local.gradient + old.penalty_bend(step)
-        if (curvature := float(step @ change)) > 1e-10 * abs(float(step @ old.gradient)):
+        if (curvature := step @ change) > 1e-10 * abs(step @ old.gradient):
             self.pairs.append((step, change, curvature))
 
     def on(self, site: Site) -> list[tuple[Array, Array, float]]:
         if site.face is None:
             return list(self.pairs)
         masked = ((site.masked(step), site.masked(change), whole) for step, change, whole in self.pairs)
-        return [(s, y, float(s @ y)) for s, y, whole in masked if s @ y > 0.1 * whole]
+        return [(s, y, (s @ y)) for s, y, whole in masked if s @ y > 0.1 * whole]
 
     def solve(self, site: Site, initial: Callable[[Array], Array], rescale: bool) -> Array:
         """The corrected inverse times the gradient. `rescale` fits `initial` to the last pair."""
         pairs, vector, shares = self.on(site), site.gradient, []
         for step, change, curvature in reversed(pairs):
-            shares.append(float(step @ vector) / curvature)
+            shares.append((step @ vector) / curvature)
             vector = vector - shares[-1] * change
         vector = initial(vector)
         if rescale and pairs:
             _, change, curvature = pairs[-1]
-            vector = vector * (curvature / float(change @ initial(change)))
+            vector = vector * (curvature / (change @ initial(change)))
         for (step, change, curvature), share in zip(pairs, reversed(shares), strict=True):
-            vector = vector + (share - float(change @ vector) / curvature) * step
+            vector = vector + (share - (change @ vector) / curvature) * step
         return vector
 
     def clear(self) -> bool:
@@ -117,11 +117,9 @@ class Conjugate(Steepest):
         direction = -scaled
         if self.last is not None:
             previous, old_gradient, size = self.last
-            bent = direction + max(float(scaled @ (gradient - old_gradient)) / size, 0) * site.masked(
-                previous
-            )
+            bent = direction + max((scaled @ (gradient - old_gradient)) / size, 0) * site.masked(previous)
             direction = bent if bent @ gradient < 0 else direction
-        self._proposed = direction, gradient, float(scaled @ gradient)
+        self._proposed = direction, gradient, (scaled @ gradient)
         return self.step * direction
 
     def learn(self, old: Site, new: Site, length: float) -> None:
@@ -147,11 +145,9 @@ class Ball(Steepest):
 
     def learn(self, old: Site, new: Site, length: float) -> None:
         self.last, change = new.x - old.x, new.gradient - old.gradient
-        if (curvature := float(self.last @ change)) > 0:
-            self._least = min(self._least, curvature / float(self.last @ (self._units * self.last)))
-            self._most = max(
-                0.99 * self._most, float(change @ (change / self._units)) / curvature, self._least
-            )
+        if (curvature := self.last @ change) > 0:
+            self._least = min(self._least, curvature / (self.last @ (self._units * self.last)))
+            self._most = max(0.99 * self._most, (change @ (change / self._units)) / curvature, self._least)
 
 
 class Accelerated(Steepest):

@@ -70,7 +70,9 @@ class AugmentedLagrangian(Differentiating):
             objective.outers[-len(rates) :] = self._terms(prices, rates)
             accuracy = max(min(1e-2 * violation**2, 1e-4), 1e-18)
             solved = yield from self._minimise(objective.at(local.x), accuracy, worth, rounds)
-            if solved is None:  # the penalty is too weak to hold the objective
+            # A weak penalty lets the objective run away, or drag the start to where no constraint can be met.
+            is_first = violation == math.inf and strength < 1e4 * self.strength
+            if solved is None or is_first and certifier.check(solved, prices, is_solved=False).residual > 0.3:
                 strength *= 10
                 continue
             local, prices = solved, certifier.prices(solved)

@@ -81,6 +81,6 @@ class NewtonCG(Descent):
                 yield from (Step(0) for _ in search.advance())
                 if search.rule.forecast(search) < 0.1 * len(x) / size * search.local.size:
                     break
-            if (warm := objective.at(search.local.x)).value < local.value:
+            if (warm := objective.with_gradient_at(search.local.x)).value < local.value:
                 local = warm
         yield Search(objective, self.rule(objective), local)

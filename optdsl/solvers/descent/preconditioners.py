@@ -13,14 +13,16 @@ import numpy as np
 from optdsl.analysis import Curvatures
 from optdsl.analysis.hessian import Factorization, hessian
 from optdsl.analysis.objective import positive
-from optdsl.arrays import Array, is_scalar, spread, take
+from optdsl.arrays import Array, is_scalar, spread
 from optdsl.operators import Matrix, Operator, Selection, side_by_side
 from optdsl.operators.combinations import AlongAxis, Product, SideBySide
 from optdsl.operators.deflated import Deflated
-from optdsl.operators.storage import row_chunks
+from optdsl.operators.storage import gather_columns
 from optdsl.solvers.descent.search import Site
 
 Map = Callable[[Array], Array]
+
+_CHUNK = 2**19  # entries
 
 
 def important_rows(weights: Array, count: int, random: np.random.Generator) -> tuple[Array, Array]:
@@ -37,20 +39,36 @@ def important_rows(weights: Array, count: int, random: np.random.Generator) -> t
 
 def gram(design: Operator, rows: Array | None, weights: Array, index: Array | None, single: bool) -> Array:
     """Σ weights * aaᵀ over some rows a of the design, or all. Single precision is twice as quick."""
-    if not (single and design.is_dense and index is None):
+    parts = (
+        [part.matrix() for part in (design.parts if isinstance(design, SideBySide) else [design])]
+        if single and index is None and _is_stored(design)
+        else []
+    )
+    if not parts:
         return hessian(design if rows is None else design.rows(rows), index, Curvatures(weights, []))
-    total, units = np.zeros((design.shape[1],) * 2), None
-    for chunk in row_chunks(design.shape[0] if rows is None else len(rows), design.shape[1]):
-        part = design.rows(chunk if rows is None else rows[chunk])
-        blocks = [
-            block.matrix().to_dense() for block in (part.parts if isinstance(part, SideBySide) else [part])
-        ]
-        scaled = np.concatenate(blocks, axis=1, dtype=np.float32)
-        roots = np.sqrt(spread(take(weights, chunk), len(scaled)))
-        units = units or float(roots.max()) or 1.0
-        scaled *= (roots / units).astype(np.float32)[:, None]
-        total += units**2 * (scaled.T @ scaled).astype(float)
-    return total
+    rows, width = np.arange(design.shape[0]) if rows is None else rows, design.shape[1]
+    roots = np.sqrt(spread(weights, len(rows)))
+    unit, total = roots.max() or 1.0, np.zeros((width, width))
+    buffer = np.empty((min(len(rows), max(_CHUNK // width, 2 * width)), width), np.float32)
+    for first in range(0, len(rows), len(buffer)):
+        chunk, edge = slice(first, first + len(buffer)), 0
+        scaled = buffer[: len(rows[chunk])]
+        for part in parts:
+            gather_columns(
+                part.entries.T, rows[chunk], out=scaled[:, edge : (edge := edge + part.shape[1])].T
+            )
+        scaled *= (roots[chunk, None] / unit).astype(np.float32)
+        total += scaled.T @ scaled
+    return unit**2 * total
+
+
+def _is_stored(design: Operator) -> bool:
+    """Whether the design is dense arrays and intercepts, side by side."""
+    return all(
+        (isinstance(part, Matrix) and not part.is_sparse and not part.rank)
+        or (isinstance(part, Selection) and part.shape[1] == 1)
+        for part in (design.parts if isinstance(design, SideBySide) else [design])
+    )
 
 
 class Factorised:

@@ -92,18 +92,18 @@ class SampledNewton(Rule):
         site = search.site
         if self.inverse is None or site.face is not None:
             return search.promised * min(self.ratio, 1)
-        return float(site.gradient @ self.inverse(site.gradient)) / 2
+        return (site.gradient @ self.inverse(site.gradient)) / 2
 
     def direction(self, site: Site, search: Search) -> Work:
         self.credit += self.pair_seconds
         if site.face is not None and not np.array_equal(site.free, self.covered):
             self.inverse = self.deflation = None
         step = None if self.inverse is None else self._corrected(site)
-        if step is None or self._is_stale(-float(site.gradient @ step), site):
+        if step is None or self._is_stale(-(site.gradient @ step), site):
             step = self._corrected(site) if self._refactor(site, search) else step
         if step is None:
             step = yield from self._iterated(site, search)
-        decrement = -float(site.gradient @ step)
+        decrement = -(site.gradient @ step)
         self.ratio, self.decrement = decrement / self.decrement if self.decrement else 1.0, decrement
         self.formed_at = self.formed_at or decrement
         return step

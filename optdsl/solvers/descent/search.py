@@ -116,7 +116,7 @@ class Search:
         return self._units[1]
 
     def move_to(self, local: Local) -> None:
-        self.site = Site(local)
+        self.site, self._units, self.promised = Site(local), (-math.inf, None), math.inf
         self.rule.forget()
 
     def advance(self) -> Work:
@@ -166,12 +166,12 @@ class Search:
             else:
                 x = penalty.clip((x + steps * penalty.ridge * penalty.centre) / (1 + steps * penalty.ridge))
             move = x - local.x
-            if not (room := float(move @ (move / steps))) > 0:
+            if not (room := move @ (move / steps)) > 0:
                 return
             new = self.objective.at(x)
-            excess = new.loss - local.loss - float(local.gradient @ move)
+            excess = new.loss - local.loss - (local.gradient @ move)
             if abs(excess) < 1e-11 * local.size:
-                excess = 0.5 * float((new.gradient - local.gradient) @ move)
+                excess = 0.5 * ((new.gradient - local.gradient) @ move)
             longest = 0.5 * room / excess if excess > 0 else math.inf if excess == excess else 0.0
             if longest >= 1 and np.isfinite(new.gradient.sum()):
                 self._prox_step = min(self._prox_step * min(max(0.8 * longest, 1), 10), 1e30)
@@ -183,9 +183,9 @@ class Search:
         """The new point and the step's multiple; or `site` itself, if no multiple helps."""
         rule, local, face = self.rule, site.local, site.face
         if rule.is_trusted:
-            self.promised += abs(float(site.gradient @ step))
+            self.promised += abs(site.gradient @ step)
             return Site(self.objective.at(site.x + step if face is None else face.clip(site.x + step))), 1.0
-        if not -math.inf < (slope := float(site.gradient @ step)) < 0:
+        if not -math.inf < (slope := site.gradient @ step) < 0:
             return site, 0.0
         reach = math.inf if face is None else face.reach(step)
         best, length, move = (site, 0.0), 1.0, None
@@ -197,10 +197,14 @@ class Search:
                 break
             # u is linear along the step, so later trials need no product with the data.
             is_carried = move is not None and not is_bent and length < 16
-            new = Site(self.objective.at(x, local.point.u + length * move if is_carried else None))
+            new = Site(
+                self.objective.at(x, local.point.u + length * move)
+                if is_carried
+                else self.objective.with_gradient_at(x)
+            )
             if move is None and not is_bent and np.isfinite(new.local.point.u.sum()):
                 move = (new.local.point.u - local.point.u) / length
-            promise = float(site.gradient @ (x - site.x)) if is_bent else length * slope
+            promise = (site.gradient @ (x - site.x)) if is_bent else length * slope
             change, new_slope = new.local.value - local.value, math.nan
             is_lost = abs(change) <= 1e-12 * local.size
             if not is_bent and (change < 0 or is_lost):
@@ -239,9 +243,9 @@ class Search:
 def _slope(site: Site, step: Array, move: Array) -> float:
     """The derivative along a step that moves u by `move`."""
     local = site.local
-    if move is None or local.objective.outers:
-        return float(site.gradient @ step)
-    return float(local.point.dual @ move + np.sum(site.penalty_slopes * step))
+    if move is None or local.objective.outers or "gradient" in vars(local.point):
+        return site.gradient @ step
+    return local.point.dual @ move + np.sum(site.penalty_slopes * step)
 
 
 def _has_slopes(site: Site) -> bool:
