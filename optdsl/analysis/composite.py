@@ -17,6 +17,7 @@ from optdsl.atoms import Coupled, Elementwise, Groups
 from optdsl.atoms.chebyshev import Chebyshev
 from optdsl.atoms.extremes import Max
 from optdsl.atoms.powers import Abs
+from optdsl.atoms.spectra import OfSingularValues
 from optdsl.errors import DataError, located
 from optdsl.expressions import Constraint
 from optdsl.expressions.spelling import operand_of
@@ -105,12 +106,19 @@ class Composite:
             return None
         collector = BudgetCollector(self.form, folder)
         for condition in others:
-            if collector.take(condition):
+            if not self._meets_a_spectrum(condition) and collector.take(condition):
                 self.roles.append(Role(condition, "a budget, met inside the prox by one multiplier"))
             else:
                 kind = "linear" if condition.expression.is_affine else "nonlinear"
                 self._leave(condition, f"a {kind} constraint that does not fold into the prox")
         return collector.finish()
+
+    def _meets_a_spectrum(self, condition: Condition) -> bool:
+        """Whether it constrains the matrix under a norm of singular values, whose prox keeps no budget."""
+        norms = [t for t in self.loose if isinstance(t, Term) and isinstance(t.atom, OfSingularValues)]
+        if not norms or not condition.expression.is_affine:
+            return False
+        return any(t.argument.blocks.keys() & self.form.affine(condition.expression).blocks for t in norms)
 
     def _find_conflict(self) -> None:
         lower, upper = self.penalty.lower, self.penalty.upper
