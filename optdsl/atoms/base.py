@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from optdsl.arrays import Array, Shape, flat, take
+from optdsl.atoms.lifting import Lifting
 from optdsl.errors import ShapeError
 from optdsl.expressions import Curvature, Expression, Function, Literal, Sign
 from optdsl.expressions.graph import broadcast
@@ -25,6 +26,7 @@ class Traits:
     nonnegative: Any = False
     monotone: Any = Sign.UNKNOWN  # the sign of the derivative, where it has just one
     even: ClassVar[bool] = False  # depends on its operand's absolute values alone, and grows with them
+    needs_matrix_cone: ClassVar[bool] = False  # its `epigraph` holds a semidefinite constraint
     # Of elementwise atoms:
     domain: Any = (-math.inf, math.inf)
     slope_range: Any = (-math.inf, math.inf)  # its closure is the conjugate's domain
@@ -49,9 +51,20 @@ class Atom(Traits, Function):
         """-f as an atom, for a term whose weight is negative."""
         return None
 
+    def epigraph(self, lift: Lifting, *operands: Expression) -> Expression:
+        """This function of affine operands, as the best value of simpler ones over new variables.
+
+        Smooth atoms, those with two straight pieces and those with only a prox need no rule.
+        """
+        raise NotImplementedError
+
+    def at_most(self, bound: Expression, *operands: Expression) -> list[tuple[Expression, Expression]]:
+        """For a maximum: pairs (a, b) such that f <= bound just where every a <= b."""
+        raise NotImplementedError
+
     def offers(self, method: str) -> bool:
         """Whether this atom defines an optional method of its kind."""
-        return getattr(type(self), method).__module__ != __name__
+        return getattr(type(self), method).__module__ not in (__name__, f"{__package__}.groups")
 
 
 class Elementwise(Atom):
@@ -138,6 +151,8 @@ class Opposite(Elementwise):
         self.strictly_convex = self.atom.strictly_convex
 
     def offers(self, method: str) -> bool:
+        if method in ("epigraph", "at_most"):
+            return False
         about_convex_side = method in ("prox", "conjugate", "inverse_slope")
         return self.atom.offers(method) and (self.curvature is Curvature.CONVEX or not about_convex_side)
 

@@ -7,8 +7,11 @@ import numpy as np
 from optdsl.arrays import Array
 from optdsl.atoms.entries import GROUP_SCALE, GROUP_WEIGHT, LOWER, RIDGE, UPPER, unbounded_prox
 from optdsl.atoms.groups import Groups, Listed, Norm
+from optdsl.atoms.layouts import reshape
+from optdsl.atoms.lifting import Lifting
 from optdsl.atoms.roots import ROOT_STEPS, discount, false_position
 from optdsl.codegen import kernel
+from optdsl.expressions import Expression
 
 
 @kernel
@@ -56,8 +59,12 @@ def chebyshev_prox(table: Array, first: int, last: int, point: Array, steps: Arr
         else:
             high, at_high, at_low = trial, miss, at_low * discount(miss, at_high)
     for j in range(first, last):
-        limit = ceiling / table[j, GROUP_SCALE]
-        out[j] = min(max(min(max(out[j], -limit), limit), table[j, LOWER]), table[j, UPPER]) + 0.0
+        scale, lower, upper = table[j, GROUP_SCALE], table[j, LOWER], table[j, UPPER]
+        if scale * lower >= ceiling or -scale * upper >= ceiling:  # met exactly, not through a division
+            out[j] = (lower if scale * lower >= ceiling else upper) if ceiling else 0.0
+        else:
+            out[j] = min(max(out[j], lower), upper)
+            out[j] = out[j] if scale * abs(out[j]) <= ceiling else np.sign(out[j]) * ceiling / scale + 0.0
 
 
 def _onto_simplices(values: Array, groups: Groups) -> Array:
@@ -81,6 +88,13 @@ class Chebyshev(Norm):
     @staticmethod
     def dual_sizes(s: Array, groups: Groups) -> Array:
         return groups.sums(np.abs(s))
+
+    @staticmethod
+    def group_epigraph(lift: Lifting, x: Expression, groups: Groups) -> Expression:
+        sizes = lift.variable((len(groups),))
+        lift.require(abs(reshape(x, -1)[groups.members]) <= sizes[groups.owner])
+        lift.require(sizes[groups.sizes == 0] >= 0)
+        return sizes
 
     @staticmethod
     def subgradient(t: Array, near: Array, groups: Groups) -> Array:

@@ -10,6 +10,7 @@ from optdsl.arrays import Array, Shape
 from optdsl.atoms.base import Reduction
 from optdsl.atoms.entries import CONIC, GROUP_SCALE, GROUP_WEIGHT, RIDGE, entry_prox
 from optdsl.atoms.groups import Groups, Listed, Norm
+from optdsl.atoms.lifting import Lifting
 from optdsl.atoms.linear import Sum
 from optdsl.atoms.powers import Sqrt, Square
 from optdsl.atoms.roots import ROOT_STEPS, discount, false_position
@@ -78,6 +79,16 @@ class Euclidean(Norm):
         return np.sqrt(groups.sums(t * t))
 
     dual_sizes = sizes
+
+    @staticmethod
+    def shrunk(t: Array, steps: Array, groups: Groups) -> Array:
+        sizes = Euclidean.sizes(t, groups)
+        return t * (np.maximum(sizes - steps, 0) / np.where(sizes > 0, sizes, 1))[groups.owner] + 0.0
+
+    @staticmethod
+    def group_epigraph(lift: Lifting, x: Expression, groups: Groups) -> Expression:
+        lift.cones(x, sizes := lift.variable((len(groups),)), groups)
+        return sizes
 
     @staticmethod
     def subgradient(t: Array, near: Array, groups: Groups) -> Array:

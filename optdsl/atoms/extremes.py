@@ -10,6 +10,7 @@ import numpy as np
 from optdsl.arrays import Array, Shape
 from optdsl.atoms.base import Elementwise, Reduction
 from optdsl.atoms.euclidean import L2
+from optdsl.atoms.layouts import with_axes_kept
 from optdsl.atoms.linear import Sum
 from optdsl.atoms.powers import L1, Abs, OfModulus
 from optdsl.errors import ModelError, ShapeError
@@ -63,6 +64,9 @@ class Maximum(Elementwise):
     def value(self, a: Array, b: Array) -> Array:
         return np.maximum(a, b)
 
+    def at_most(self, bound: Expression, *operands: Expression) -> list[tuple[Expression, Expression]]:
+        return [(operand, bound) for operand in operands]
+
     def partials(self, a: Array, b: Array) -> tuple[Array, Array]:
         return 1.0 * (a >= b), 1.0 * (a < b)
 
@@ -87,6 +91,9 @@ class Max(Reduction):
 
     def value(self, x: Any) -> Array:
         return numeric(sparse_or_numeric(x).max(axis=self.axis))
+
+    def at_most(self, bound: Expression, *operands: Expression) -> list[tuple[Expression, Expression]]:
+        return [(operands[0], with_axes_kept(bound, operands[0].shape, self.axis))]
 
     def combine(self, total: Array, t: Array) -> Array:
         return np.maximum(total, t)

@@ -11,6 +11,7 @@ import numpy as np
 
 from optdsl.arrays import Array, Shape, is_scalar
 from optdsl.atoms.base import Atom, reduced_axes
+from optdsl.atoms.lifting import Lifting
 from optdsl.data import Table
 from optdsl.errors import DataError, ShapeError
 from optdsl.expressions import Curvature, Expression, Sign, Values
@@ -138,6 +139,16 @@ class Norm(Atom):
 
         A norm with kinks away from zero leaves this out, and Newton steps then leave its groups still.
         """
+        raise NotImplementedError
+
+    @staticmethod
+    def shrunk(t: Array, steps: Array, groups: Groups) -> Array:
+        """The prox of the norm in each group, with a step for each."""
+        raise NotImplementedError
+
+    @staticmethod
+    def group_epigraph(lift: Lifting, x: Expression, groups: Groups) -> Expression:
+        """As `epigraph`, for the vector of the groups' norms."""
         raise NotImplementedError
 
     # Kernels over rows first to last of a table laid out as in `entries`:

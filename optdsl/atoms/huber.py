@@ -6,7 +6,9 @@ import numpy as np
 
 from optdsl.arrays import Array
 from optdsl.atoms.base import Elementwise
+from optdsl.atoms.lifting import Lifting
 from optdsl.errors import ModelError
+from optdsl.expressions import Expression
 
 
 class Huber(Elementwise):
@@ -42,3 +44,7 @@ class Huber(Elementwise):
 
     def conjugate_terms(self) -> tuple[Array, Array]:
         return 0.0, 1.0
+
+    def epigraph(self, lift: Lifting, *operands: Expression) -> Expression:
+        inside = lift.variable(np.broadcast_shapes(operands[0].shape, np.shape(self.d)))
+        return inside**2 / 2 + abs(operands[0] - inside) * self.d

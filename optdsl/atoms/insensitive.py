@@ -7,6 +7,7 @@ import numpy as np
 from optdsl.arrays import Array
 from optdsl.atoms.base import Elementwise
 from optdsl.atoms.extremes import Maximum, Pos
+from optdsl.atoms.lifting import Lifting
 from optdsl.atoms.powers import Abs, Square
 from optdsl.expressions import Call, Expression
 from optdsl.expressions.arithmetic import Add, Negate
@@ -47,6 +48,10 @@ class Insensitive(Elementwise):
     def conjugate_terms(self) -> tuple[Array, Array] | None:
         return (np.maximum(self.epsilon, 0.0), 0.0) if np.all(np.isfinite(self.epsilon)) else None
 
+    def epigraph(self, lift: Lifting, *operands: Expression) -> Expression:
+        edge = np.maximum(self.epsilon, 0.0)
+        return Pos.call(operands[0] - edge) + Pos.call(-operands[0] - edge) + (edge - self.epsilon)
+
 
 class SquaredInsensitive(Elementwise):
     """max(|x| − epsilon, 0)²"""
@@ -80,6 +85,11 @@ class SquaredInsensitive(Elementwise):
 
     def conjugate_terms(self) -> tuple[Array, Array] | None:
         return (self.epsilon, 0.5) if self.smooth and np.all(np.isfinite(self.epsilon)) else None
+
+    def epigraph(self, lift: Lifting, *operands: Expression) -> Expression:
+        excess = lift.variable(np.broadcast_shapes(operands[0].shape, np.shape(self.epsilon)))
+        lift.require(abs(operands[0]) <= excess + self.epsilon)
+        return excess**2
 
 
 def _less_a_constant(node: Expression) -> tuple[Expression, Expression] | None:

@@ -8,6 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from optdsl.arrays import Array, Shape
+from optdsl.atoms.base import reduced_axes
 from optdsl.atoms.linear import Sum
 from optdsl.errors import ModelError, ShapeError
 from optdsl.expressions import Call, Expression, Function, Literal, Values, as_expression, builder
@@ -193,3 +194,10 @@ def outer(a: Any, b: Any) -> Expression:
     if a.size * b.size > _LARGE_OUTER and all(side.is_constant and not side.is_complex for side in (a, b)):
         return LargeOuter.call(a, b)
     return reshape(a, -1, 1) * reshape(b, 1, -1)
+
+
+def with_axes_kept(reduced: Expression, shape: Shape, axis: int | None) -> Expression:
+    """The result of a reduction, shaped to broadcast against the operand, whose shape is `shape`."""
+    axes = reduced_axes(len(shape), axis)
+    kept = [1 if k in axes else size for k, size in enumerate(shape)]
+    return reshape(reduced, *kept) if reduced.ndim else reduced

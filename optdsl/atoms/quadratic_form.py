@@ -9,13 +9,17 @@ import numpy as np
 
 from optdsl.arrays import Array, Shape
 from optdsl.atoms.base import Coupled
+from optdsl.atoms.euclidean import L2
+from optdsl.atoms.layouts import reshape
+from optdsl.atoms.lifting import Lifting
+from optdsl.atoms.powers import Sqrt, SumSq
 from optdsl.errors import ShapeError
-from optdsl.expressions import Call, Curvature, Expression, Function, Sign, Values
+from optdsl.expressions import Call, Curvature, Expression, Function, Sign, Values, as_expression
 from optdsl.expressions.arithmetic import MatMul
 from optdsl.expressions.spelling import operands_of, scaled, spelling, unscaled
 from optdsl.expressions.values import as_operator, numeric
 from optdsl.operators import Operator
-from optdsl.operators.symmetric import is_semidefinite, symmetric_part
+from optdsl.operators.symmetric import is_semidefinite, square_root, symmetric_part
 
 
 class QuadForm(Coupled):
@@ -78,6 +82,36 @@ class QuadForm(Coupled):
 
     def hessian(self, t: Array) -> tuple[float, Operator]:
         return 2.0, self.symmetric
+
+    def epigraph(self, lift: Lifting, *operands: Expression) -> Expression:
+        sign = 1.0 if Curvature.CONVEX in self.curvature else -1.0
+        return SumSq.call(as_expression(square_root(self.symmetric, sign)) @ reshape(operands[0], -1)) * sign
+
+
+class Root(Function):
+    """A matrix R with RᵀR = Q, for a semidefinite Q."""
+
+    name = "root(Q)"
+    raw = data_only = True
+
+    @classmethod
+    def shape(cls, Q: Expression) -> Shape:
+        return Q.shape
+
+    def value(self, Q: Any) -> Array:
+        return square_root(symmetric_part(as_operator(Q)))
+
+
+@spelling(Sqrt)
+def _as_a_norm(call: Call) -> Expression | None:
+    factor, form = unscaled(call.operands[0])
+    if not isinstance(form, Call) or form.function is not QuadForm:
+        return None
+    values = Values()
+    if Curvature.CONVEX not in values.function(form).curvature or factor and np.any(values.numeric(factor) < 0):
+        return None
+    size = L2.call(Root.call(form.settings["Q"]) @ reshape(form.operands[0], -1))
+    return scaled(factor and Sqrt.call(factor), size)
 
 
 @spelling(MatMul)

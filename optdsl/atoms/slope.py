@@ -6,6 +6,10 @@ import numpy as np
 
 from optdsl.arrays import Array, Shape
 from optdsl.atoms.base import Proximal
+from optdsl.atoms.extremes import Pos
+from optdsl.atoms.layouts import reshape
+from optdsl.atoms.lifting import Lifting
+from optdsl.atoms.linear import Sum
 from optdsl.errors import ModelError, ShapeError
 from optdsl.expressions import Expression
 
@@ -47,3 +51,12 @@ class Slope(Proximal):
     def dual_size(self, s: Array) -> float:
         largest = np.cumsum(np.sort(np.abs(s), axis=None)[::-1])
         return float(np.max(largest / np.cumsum(np.broadcast_to(self.w, s.size)))) if s.any() else 0.0
+
+    def epigraph(self, lift: Lifting, *operands: Expression) -> Expression:
+        """A sum of multiples of the sums of the k largest moduli, for each k where the weights drop."""
+        weights = np.broadcast_to(self.w, operands[0].size)
+        drops = -np.diff(weights, append=0)
+        counts = np.flatnonzero(drops) + 1
+        sizes, levels = lift.variable((len(weights),)), lift.variable((len(counts),))
+        lift.require(abs(reshape(operands[0], -1)) <= sizes)
+        return (Sum.call(Pos.call(sizes[None, :] - levels[:, None]), axis=1) + levels * counts) @ drops[counts - 1]

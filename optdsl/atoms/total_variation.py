@@ -10,6 +10,7 @@ from optdsl.arrays import Array, Shape
 from optdsl.atoms.base import Proximal
 from optdsl.atoms.differences import Diff
 from optdsl.atoms.euclidean import L2
+from optdsl.atoms.lifting import Lifting
 from optdsl.atoms.linear import Sum
 from optdsl.errors import ShapeError
 from optdsl.expressions import Call, Expression, Linear, Literal, Values
@@ -63,6 +64,9 @@ class TotalVariation(Proximal):
         if x.ndim == 1:
             return np.sum(np.abs(np.diff(x)))
         return np.sum(L2(_within_a_pixel(x.ndim)).value(Gradient().value(x)))
+
+    def epigraph(self, lift: Lifting, *operands: Expression) -> Expression:
+        return Sum.call(abs(Diff.call(operands[0])))
 
 
 def _within_a_pixel(ndim: int) -> Any:

@@ -62,6 +62,13 @@ class Values:
         other._operators = dict(self._operators)
         return other
 
+    def at(self, given: Iterable[tuple[Expression, Any]]) -> Values:
+        """The same reading of the data, with values for the variables."""
+        values = Values(seed=self.seed, training=self.training)
+        values._known = self._known | {id(node): (node, value) for node, value in given}
+        values._functions, values._operators = self._functions, self._operators
+        return values
+
     def stored(self, root: Expression) -> Any:
         """The value in its own form: an array of any type, a sparse matrix, a table, an operator or text."""
         known = self._known

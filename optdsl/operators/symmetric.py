@@ -62,3 +62,24 @@ def is_semidefinite(symmetric: Operator, sign: int = 1) -> bool:
         return bool(np.array_equal(factors.perm_r, factors.perm_c) and np.all(factors.U.diagonal() > 0))
     except (np.linalg.LinAlgError, RuntimeError):
         return False
+
+
+def square_root(symmetric: Operator, sign: float = 1.0) -> Array:
+    """R with RᵀR = sign * Q up to rounding, for a semidefinite sign * Q. It is sparse if Q is."""
+    matrix = symmetric.matrix()
+    Q = sign * (matrix.entries.astype(float) if matrix.is_plain_sparse else matrix.to_dense())
+    sizes = np.sqrt(np.maximum(Q.diagonal(), 0))
+    inverse = np.divide(1, sizes, out=np.zeros_like(sizes), where=sizes > 0)
+    if not sp.issparse(Q):
+        values, vectors = np.linalg.eigh(inverse[:, None] * Q * inverse)
+        return np.sqrt(np.where(values > len(Q) * EPSILON, values, 0))[:, None] * vectors.T * sizes
+    from scipy.sparse.linalg import splu
+
+    unit = sp.diags_array(inverse) @ Q @ sp.diags_array(inverse)
+    for margin in (1e-14, 1e-12, 1e-9, 1e-6):
+        shifted = sp.csc_array(unit + margin * sp.eye_array(len(sizes)))
+        factors = splu(shifted, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
+        if np.all((pivots := factors.U.diagonal()) > 0):
+            break
+    root = sp.diags_array(np.abs(pivots) ** -0.5) @ factors.U[:, factors.perm_c]
+    return sp.csr_array(root @ sp.diags_array(sizes))

@@ -43,6 +43,8 @@ class Plan:
 
     def as_dict(self) -> dict[str, Any]:
         form, chosen = self.composite.form, self.ranked[:1]
+        for solver in chosen:
+            solver.describe()
         roles: dict[str, dict[str, None]] = {}
         for role in sorted(self.composite.roles, key=lambda role: getattr(role.part.origin.span, "start", 0)):
             roles.setdefault(role.part.origin.words(), {})[role.description] = None

@@ -1,15 +1,18 @@
 """One method a file, all under one driver. A new solver is a file and a line in `SOLVERS`."""
 
+from optdsl.solvers.admm import Admm
 from optdsl.solvers.base import Refusal, Request, Solver
 from optdsl.solvers.cd import CoordinateDescent
 from optdsl.solvers.descent import DESCENT_SOLVERS
 from optdsl.solvers.driver import Driver
 from optdsl.solvers.fista import Fista
+from optdsl.solvers.interior import InteriorPoint
 from optdsl.solvers.least_squares import LeastSquares
 from optdsl.solvers.multipliers import MULTIPLIER_METHODS
 from optdsl.solvers.primal_dual import PrimalDual
 from optdsl.solvers.spectral.determinant import DeterminantNewton
 from optdsl.solvers.spectral.factored import LowRankCompletion
+from optdsl.solvers.spectral.splitting import LowRankSplitting
 
 SOLVERS: list[type[Solver]] = [
     PrimalDual,
@@ -17,9 +20,12 @@ SOLVERS: list[type[Solver]] = [
     *DESCENT_SOLVERS,
     DeterminantNewton,
     LowRankCompletion,
+    LowRankSplitting,
     CoordinateDescent,
     Fista,
     *MULTIPLIER_METHODS,
+    InteriorPoint,
+    Admm,
 ]
 
 __all__ = ["SOLVERS", "Driver", "Refusal", "Request", "Solver"]

@@ -102,6 +102,10 @@ class Solver(ABC):
     def steps(self, x: Array) -> Iterator[Step]:
         """Iterate from x. The first step has a verdict. Ending early means that the method has stalled."""
 
+    def describe(self) -> None:
+        """Add the settings that take too long to work out for every solve. Only `explain` asks."""
+        return
+
     def programs(self) -> list[Program]:
         """The generated code that this solver expects to run."""
         return []

@@ -1,0 +1,240 @@
+"""Optimality residuals of a split model, and the proof that its constraints conflict.
+
+Multipliers y make an affine function that lies below the model's nonsmooth part, and so a Lagrangian L. Where
+L's gradient vanishes, L bounds the optimum from below. The objective and the constraints themselves are
+evaluated on the user's own model.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from optdsl.analysis.normal_form import Condition, summands
+from optdsl.analysis.split import LimitRows, Split
+from optdsl.arrays import EPSILON, Array, norm
+from optdsl.certificates.verdict import NONE, RESIDUALS, Verdict, relative
+from optdsl.expressions import Constraint, Values
+from optdsl.status import Status
+
+_ROUNDING = 32 * EPSILON
+_ZERO = 1e-13  # of the objective's unit
+_LEAST_TERMS = 1e-5  # of an entry's typical size: the size given to a row whose own terms vanish
+_HORIZON = 1e5  # a conflict must rule out points this many times as large as the iterate
+
+
+class Evidence(NamedTuple):
+    x: Array
+    y: Array  # a multiplier for each entry, without the ridges' pull
+    point: Array  # x with its zeros and bounds made exact: the answer on offer
+    minorant: float = 0.0  # at x, of the affine bound that y gives for the terms, cones and epigraphs
+    slip: float = 0.0  # how far below the optimum their violation may take the objective
+
+
+class Lagrangian:
+    def __init__(self, split: Split, evidence: Evidence) -> None:
+        self.split, self.x, self.u = split, evidence.x, split.entries(evidence.x)
+        low, high, u = split.low, split.high, self.u
+        y = np.clip(evidence.y, *split.dual_range)
+        touching = np.clip(np.where(y > high, np.inf, np.where(y < low, -np.inf, split.knot)), split.lower, split.upper)
+        beyond = touching - split.knot
+        parts = np.maximum(low * beyond, high * beyond) + y * (u - touching)
+        for rows in split.owned_rows():
+            parts[rows], y[rows] = 0.0, evidence.y[rows]
+        self.y, self.slope, stretch = y, split.slope(self.x), u - split.centre
+        self.total = y + split.ridge * stretch
+        smooth = (split.linear + self.slope) @ self.x / 2 + (self.total - y) @ stretch / 2
+        self.value = float(split.constant + smooth + parts.sum() + evidence.minorant)
+        self.gradient = np.abs(self.slope + split.pull(self.total))
+
+    @cached_property
+    def sizes(self) -> Array:
+        return self.split.entry_sizes(self.x)
+
+    @cached_property
+    def typical(self) -> Array:
+        """Each entry's size if x were spread evenly, in the model's units."""
+        units, own = self.split.units.entries, self.split.form.layout.size
+        return units * (norm(self.x[:own] / units[:own]) / math.sqrt(max(own, 1)))
+
+    def gradient_sizes(self, y: Array) -> Array:
+        width = self.split.width
+        return np.abs(y[:width]) + np.sqrt(self.split.stack.column_squares(y[width:] ** 2))
+
+    @cached_property
+    def quadratic_sizes(self) -> Array:
+        quadratic = self.split.quadratic
+        return np.sqrt(quadratic.row_squares(self.x**2)) if quadratic else 0.0
+
+    @cached_property
+    def unexplained(self) -> Array:
+        """What rounding cannot account for in the gradient."""
+        split = self.split
+        terms = np.abs(self.total) + split.ridge * (self.sizes + np.abs(split.centre))
+        sizes = self.gradient_sizes(terms) + np.abs(split.linear) + self.quadratic_sizes
+        return np.maximum(self.gradient - _ROUNDING * sizes, 0)
+
+    @cached_property
+    def drift(self) -> float:
+        """How far L may fall within a distance like x's own size."""
+        width = self.split.width
+        least = self.typical[:width] if self.typical.any() else self.split.units.entries[:width]
+        return norm(self.unexplained * np.maximum(np.abs(self.x), least))
+
+    @cached_property
+    def rounding(self) -> float:
+        split = self.split
+        sizes = self.sizes + np.abs(split.centre) + np.abs(split.knot) + np.abs(split.offset)
+        slopes = np.abs(self.total) + (split.high - split.low) * (np.abs(self.u - split.knot) <= 1e-9 * sizes)
+        own = np.abs(self.x) @ (np.abs(split.linear) + self.quadratic_sizes)
+        return float(_ROUNDING * (slopes @ sizes + own + abs(split.constant) + _ROUNDING * (split.ridge @ sizes**2)))
+
+    def ignores_a_slope(self, tol: float) -> bool:
+        """Whether some linear cost, however small, has nothing to balance it."""
+        split = self.split
+        suspects = (self.unexplained > 0.1 * np.abs(split.linear)) & (split.linear != 0)
+        if not suspects.any():
+            return False
+        noise = 1e-9 * split.units.cost / split.units.entries
+        noise[: split.width] = 0
+        sizes = self.gradient_sizes(np.abs(self.total) + noise) + self.quadratic_sizes
+        return bool(np.any(suspects & (self.unexplained > math.sqrt(tol) * sizes)))
+
+
+class ResidualCertifier:
+    def __init__(self, split: Split, tol: float) -> None:
+        self.split, self.form, self.tol = split, split.form, tol
+        self._summands = [self.form.rewrite(part) for part in summands(self.form.model.objective)]
+
+    def glance(self, point: Array) -> Verdict:
+        """Only the objective, for a point that is not expected to be optimal."""
+        return Verdict(self.objective(self.values_at(point)), residual=math.inf if self.form.conditions else 0.0)
+
+    def values_at(self, point: Array) -> Values:
+        unpacked = self.form.layout.unpack(point)
+        return self.form.values.at((v, unpacked[v.name]) for v in self.form.model.variables)
+
+    def objective(self, values: Values) -> float:
+        total = self.form.sense * sum(float(np.sum(values.numeric(part))) for part in self._summands)
+        return total if total == total else math.inf
+
+    def check(self, evidence: Evidence) -> Verdict:
+        split, lagrangian, values = self.split, Lagrangian(self.split, evidence), self.values_at(evidence.point)
+        objective = self.objective(values)
+        if not math.isfinite(objective + lagrangian.value):
+            return Verdict(objective, residual=math.inf)
+        residual, bought = self.violation(lagrangian, values)
+        size = min(abs(objective), abs(objective - self.form.objective.constant))
+        error = max(abs(objective - lagrangian.value) + lagrangian.drift, bought, evidence.slip)
+        is_zero = max(size, error) <= _ZERO * split.units.cost
+        is_close = error <= self.tol * size or is_zero or error <= lagrangian.rounding
+        proved = residual <= self.tol and is_close and not lagrangian.ignores_a_slope(self.tol)
+        gap = min(relative(error, size), self.tol) if proved else relative(error, size)
+        status, certificate = (Status.OPTIMAL, RESIDUALS) if proved else (None, NONE)
+        return Verdict(objective, gap, residual, status, certificate, duals=partial(self.duals, lagrangian.y))
+
+    def violation(self, lagrangian: Lagrangian, values: Values) -> tuple[float, float]:
+        """The worst relative violation, and what all of them are worth to the objective."""
+        worst, bought, sizes, duals = 0.0, 0.0, None, None
+        for condition in self.form.conditions:
+            if condition.expression.is_constant:
+                continue
+            excess = values.numeric(condition.expression)
+            if condition.relation == "<<":
+                excess = np.linalg.eigvalsh(excess)[-1:] if np.isfinite(excess).all() else np.nan
+            excess = np.ravel(np.abs(excess) if condition.relation == "==" else np.maximum(excess, 0))
+            if not np.isfinite(excess).all():
+                return math.inf, math.inf
+            if not excess.any():
+                continue
+            if sizes is None or duals is None:
+                sizes, duals = lagrangian.sizes + _LEAST_TERMS * lagrangian.typical, self.duals(lagrangian.y)
+            dual = duals.get(condition.origin, 0.0)
+            if condition.relation == "<<":
+                dual = np.trace(dual.reshape(condition.expression.shape))  # type: ignore[union-attr]
+            bought += float(np.sum(np.abs(dual) * excess))
+            worst = max(worst, float(np.max(excess / self._term_sizes(condition, sizes), where=excess > 0, initial=0)))
+        return worst, bought
+
+    def _term_sizes(self, condition: Condition, sizes: Array) -> Array:
+        for part in self.split.terms:
+            if part.is_set and part.term.origin is condition.origin:
+                return np.max(sizes[part.rows] + np.abs(self.split.offset[part.rows]))
+        total, count = 0.0, 0.0
+        for rows in self._limits.get(condition.origin, ()):
+            assert rows.limit.give is not None
+            offset = np.abs(np.nan_to_num(rows.limit.argument.offset, posinf=0, neginf=0))
+            total += rows.limit.give.adjoint(np.abs(rows.scale) * sizes[rows.index] + offset)
+            count += rows.limit.give.adjoint(np.ones(len(rows.index))) if not condition.expression.is_affine else 1
+        # Rows of a maximum share its size; a row that was divided by a factor regains it.
+        rate = sum(rows.limit.give.column_squares() for rows in self._limits.get(condition.origin, ()))  # type: ignore[union-attr]
+        return total / (count if condition.expression.is_affine else rate)
+
+    @cached_property
+    def _limits(self) -> dict[Constraint, list[LimitRows]]:
+        found: dict[Constraint, list[LimitRows]] = {}
+        for rows in self.split.limits:
+            if rows.limit.condition is not None:
+                found.setdefault(rows.limit.condition.origin, []).append(rows)
+        return found
+
+    def duals(self, y: Array) -> dict[Constraint, Array]:
+        """What an entry's own kink does not take up goes to the first constraint that sets its bound."""
+        split = self.split
+        beyond = y - split.knot_pull(y)
+        duals: dict[Constraint, Array] = {}
+        for limit, index, scale, lower, upper in split.limits:
+            pull = beyond[index]
+            is_holding = np.where(pull > 0, upper == split.upper[index], lower == split.lower[index])
+            holding = np.flatnonzero(is_holding & (pull != 0) & np.isfinite(np.where(pull > 0, upper, lower)))
+            holding = holding[np.unique(index[holding], return_index=True)[1]]
+            dual = np.zeros(len(index))
+            dual[holding], beyond[index[holding]] = pull[holding] / scale[holding], 0.0
+            if limit.condition is not None and limit.give is not None:
+                origin = limit.condition.origin
+                duals[origin] = duals.get(origin, 0.0) + limit.give.adjoint(dual)
+        for part in split.terms:
+            if part.is_set and isinstance(part.term.origin, Constraint):
+                duals[part.term.origin] = y[part.rows]
+        return duals
+
+    # For a split without an objective.
+
+    def is_feasible(self, evidence: Evidence) -> bool:
+        values = self.values_at(evidence.point)
+        is_within = self.violation(Lagrangian(self.split, evidence), values)[0] <= self.tol
+        return is_within and math.isfinite(self.objective(values))
+
+    def conflict(self, evidence: Evidence) -> list[Constraint] | None:
+        """If the multipliers prove that no point is feasible: the constraints in that proof, the weightiest first."""
+        lagrangian = Lagrangian(self.split, evidence)
+        if not lagrangian.value > max(_HORIZON * lagrangian.drift, 1e3 * lagrangian.rounding):
+            return None
+        sizes = lagrangian.sizes + self.split.units.entries
+        duals = self.duals(lagrangian.y)
+        weights = {
+            condition.origin: float(np.nansum(np.abs(duals[condition.origin]) * self._term_sizes(condition, sizes)))
+            for condition in self.form.conditions
+            if condition.origin in duals
+        }
+        return sorted((origin for origin in weights if weights[origin] > 0), key=lambda origin: -weights[origin])
+
+
+def crossed_bounds(split: Split) -> list[Constraint] | None:
+    """Two constraints that leave no room for some entry. Bounds that cross only by rounding are made equal."""
+    lower, upper = split.lower, split.upper
+    touching = np.flatnonzero(lower > upper)
+    touching = touching[np.isclose(lower[touching], upper[touching], rtol=1e-12, atol=0)]
+    lower[touching] = upper[touching]
+    if not np.any(crossed := (lower > upper) | (lower == np.inf) | (upper == -np.inf)):
+        return None
+    entry = int(np.argmax(crossed))
+    return [
+        rows.limit.condition.origin
+        for rows in split.limits
+        if rows.limit.condition is not None
+        and np.any((rows.index == entry) & ((rows.lower >= upper[entry]) | (rows.upper <= lower[entry])))
+    ]

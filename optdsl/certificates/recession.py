@@ -1,0 +1,85 @@
+"""Checks whether the objective of a split model falls for ever along a direction."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from optdsl.analysis.normal_form import Term
+from optdsl.analysis.split import EpigraphRows, Split
+from optdsl.analysis.split.form import domain_of
+from optdsl.arrays import Array, norm, times
+from optdsl.atoms import Coupled, Elementwise, Norm
+
+_STILL = 1e-9  # a row that moves by less than this share of its terms does not move
+_FAR = 2.0**60
+
+
+def find_ray(split: Split, guess: Array) -> Array | None:
+    """The guess without its small entries, if every constraint lets it run and the objective falls along it."""
+    scaled = np.abs(guess / split.units.entries[: split.width])
+    if not 0 < (largest := scaled.max(initial=0)) < math.inf:
+        return None
+    for share in (1e-7, 1e-3):
+        if _falls(split, direction := np.where(scaled > share * largest, guess / largest, 0.0)):
+            return direction
+    return None
+
+
+def _falls(split: Split, direction: Array) -> bool:
+    sizes, move = split.entry_sizes(direction), split.entries(direction)
+    move[np.abs(move) <= _STILL * sizes] = 0
+    is_blocked = np.where(move > 0, split.upper < np.inf, split.lower > -np.inf) | (split.ridge > 0)
+    if np.any(is_blocked & (move != 0)):
+        return False
+    if (quadratic := split.quadratic) and np.any(
+        np.abs(quadratic.apply(direction)) > _STILL * np.sqrt(quadratic.row_squares(direction**2))
+    ):
+        return False
+    for cones in split.cones:
+        if np.any(np.sqrt(cones.groups.sums(move[cones.tails] ** 2)) > move[cones.heads] * (1 + _STILL)):
+            return False
+    if not all(_stays_within(part, move) for part in split.epigraphs):
+        return False
+    slopes = [split.linear * direction, np.maximum(split.low * move, split.high * move)]
+    curves = False
+    for part in split.terms:
+        t = move[part.rows]
+        if part.is_set:
+            if norm(part.term.atom.prox(t.reshape(part.term.shape), 1.0).ravel() - t) > _STILL * norm(t):  # type: ignore[attr-defined]
+                return False
+            continue
+        far, bends = _far_slopes(part.term, t)
+        slopes, curves = [*slopes, np.ravel(far)], curves or bends
+    listed = np.concatenate(slopes)
+    slope, size = listed.sum(), np.abs(listed).sum()
+    # A strictly convex function is steeper far away than anywhere nearer, so a far slope of 0 is a fall.
+    return bool(np.isfinite(size) and (slope < -1e2 * _STILL * size or (curves and slope <= 1e-14 * size)))
+
+
+def _far_slopes(term: Term, t: Array) -> tuple[Array, bool]:
+    """The slopes far along t, and whether they are only approached."""
+    atom = term.atom
+    if isinstance(atom, Elementwise):
+        (low, high), (least, most) = atom.slope_range, domain_of(term)
+        rates = np.where(t > 0, high if most == math.inf else math.inf, low if least == -math.inf else -math.inf)
+        return term.weights * times(rates, t), bool(atom.strictly_convex and t.any())
+    if isinstance(atom, Norm):
+        assert term.groups is not None
+        return term.weights * atom.sizes(t, term.groups), False
+    if isinstance(atom, Coupled):
+        far, bends = atom.far_slope(t)
+        return term.weights * far, bends
+    return term.weights * (atom.value(_FAR * t.reshape(term.shape)) / _FAR if t.any() else 0.0), False
+
+
+def _stays_within(part: EpigraphRows, move: Array) -> bool:
+    t, room = move[part.rows], move[part.bounds]
+    slopes = _far_slopes(part.term, t)[0]
+    if part.divisors is not None:
+        divisors = move[part.divisors][part.owner]
+        slopes = np.where(divisors == 0, slopes, divisors * part.term.atom.value(t / divisors))
+        slopes[divisors < 0] = math.inf
+    totals = np.bincount(part.owner, slopes, len(room)) if np.size(slopes) == len(t) > 1 else np.sum(slopes)
+    return bool(np.all(totals <= room + _STILL * np.abs(room)))

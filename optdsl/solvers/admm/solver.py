@@ -1,0 +1,198 @@
+"""ADMM as Douglas-Rachford splitting between a quadratic and the proxes, with Anderson acceleration.
+
+Boyd, Parikh, Chu, Peleato and Eckstein, "Distributed optimization and statistical learning via the alternating
+direction method of multipliers", 2011. The penalty adapts as in Stellato and others, "OSQP", 2020.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import count
+
+import numpy as np
+
+from optdsl.analysis import Composite
+from optdsl.analysis.lifting import has_rule
+from optdsl.analysis.normal_form import Term
+from optdsl.analysis.split import Split
+from optdsl.analysis.split.form import domain_of
+from optdsl.arrays import Array, norm
+from optdsl.atoms import Elementwise, Norm, Proximal
+from optdsl.certificates.kkt import Evidence
+from optdsl.solvers.admm.anderson import Anderson
+from optdsl.solvers.admm.proxes import Proxes
+from optdsl.solvers.base import SPARSE_RATE, STREAM_RATE, Refusal, Request
+from optdsl.solvers.interior import InteriorPoint
+from optdsl.solvers.linear import ConjugateGradients, System, cheapest_system
+from optdsl.solvers.linear.refined import NO_WEIGHT
+from optdsl.solvers.polishing import polished
+from optdsl.solvers.splitting import Iterate, Splitting
+
+_USUAL_ITERATIONS = 1500
+_LOOK_EVERY = 10
+_SEARCH_ITERATIONS = 5000
+
+
+class Admm(Splitting):
+    name = "admm"
+    summary = "alternating direction method of multipliers"
+    choices = {"rho": float, "adaptive": (True, False), "relaxation": float, "anderson": (True, False)}
+    max_iter = 100_000
+    report_every = 250
+
+    def __init__(self, composite: Composite, request: Request) -> None:
+        super().__init__(composite, request)
+        self.rho = self.choose("rho", 1.0, "the first penalty, in the model's equilibrated units")
+        self.adapts = self.choose("adaptive", True, "the penalty balances the two residuals")
+        self.relaxation = min(self.choose("relaxation", 1.6, "over-relaxed steps are longer"), 1.95)
+        self.accelerates = self.choose("anderson", True, "each step extrapolates from the last ten")
+        size = self.size
+        products = 2 * (size.dense / STREAM_RATE + size.sparse / SPARSE_RATE)
+        wholes = [term.argument.size for term in self.form.objective.terms if isinstance(term.atom, Proximal)]
+        self._iteration_seconds = 6e-5 + 3 * products + 4e-8 * (size.unknowns + size.rows) + 2e-9 * sum(wholes) ** 1.5
+        self.seconds = 3e-3 + _USUAL_ITERATIONS * self._iteration_seconds
+
+    def keeps(self, term: Term) -> bool:
+        atom = term.atom
+        if isinstance(atom, Norm):
+            return atom.offers("shrunk")
+        has_prox = isinstance(atom, Proximal) or (isinstance(atom, Elementwise) and atom.offers("prox"))
+        return has_prox or atom.smooth or not has_rule(atom)
+
+    def system_for(self, split: Split) -> System:
+        return cheapest_system(split.stack, split.quadratic, solves=150)
+
+    def iterates(self, split: Split, x: Array, system: System, seeks_conflict: bool = False) -> Iterator[Iterate]:
+        state = _State(split, system, x, self.rho, 10 * self.accelerates)
+        tol, budget = self.request.tol, _SEARCH_ITERATIONS if seeks_conflict else self._budget()
+        next_check, next_change, next_polish, best, since = 0, 20, 40, math.inf, 0
+        for iteration in count(1):
+            state.step()
+            if iteration % _LOOK_EVERY:
+                yield Iterate(state.evidence)
+                state.advance(self.relaxation)
+                continue
+            primal, dual = state.residuals()
+            error = max(primal, dual)
+            if not error < math.inf:
+                return
+            best, since = (error, iteration) if error < 0.7 * best else (best, since)
+            is_stuck = iteration > 2 * since + 200
+            is_due = iteration >= next_check and (error < 10 * tol or seeks_conflict or is_stuck)
+            state.polishes = split.is_polyhedral and not seeks_conflict and (is_due or iteration >= next_polish)
+            state.polishes &= error < 1e-2 and not isinstance(system, ConjugateGradients) and system.is_formed
+            if is_due or state.polishes:
+                next_check, next_polish = iteration * (1.5 if is_stuck else 1.1), iteration * 1.4
+            direction = state.drift() if iteration % 100 == 0 or is_due else None
+            yield Iterate(state.evidence, is_due or state.polishes, direction, is_stuck and primal > tol)
+            state.polishes = False
+            if iteration > budget or (iteration > 2 * since + 2000 and best < 1e-13):
+                return
+            ratio = math.sqrt(max(primal, 1e-16) / max(dual, 1e-16))
+            if self.adapts and iteration >= next_change and not 1 / 3 < ratio < 3:
+                state.set_penalty(min(max(state.rho * min(max(ratio, 0.03), 30), 1e-7), 1e7))
+                next_change = 1.3 * iteration + 20
+            else:
+                state.advance(self.relaxation)
+
+    def _budget(self) -> float:
+        """Under auto, the iterations after which an interior point method would have been done twice over."""
+        try:
+            rival = InteriorPoint(self.composite, Request(tol=self.request.tol))
+        except Refusal:
+            return math.inf
+        hands_over = self.request.solver == "auto" and rival.seconds > self.seconds
+        if hands_over and not isinstance(rival.system, ConjugateGradients):
+            return 2 * rival.seconds / self._iteration_seconds
+        return math.inf
+
+
+class _State:
+    """v = z + y / ρ is the fixed-point variable; z = prox(v), and u is the quadratic's answer to 2z - v."""
+
+    def __init__(self, split: Split, system: System, x: Array, rho: float, memory: int) -> None:
+        self.split, self.system, self.memory, self.prox = split, system, memory, Proxes(split)
+        width, self.units = split.width, split.units.entries
+        self.is_split = np.isfinite(split.lower) | np.isfinite(split.upper) | (split.low != 0) | (split.high != 0)
+        for rows in split.owned_rows():
+            self.is_split[rows] = True
+        shares = np.where(self.is_split, 1.0, NO_WEIGHT)
+        shares[:width] = np.maximum(shares[:width], 1e-6)
+        if system.is_formed:
+            shares[split.lower == split.upper] = 1e3
+        else:
+            for block in split.stack.blocks:
+                for part in (shares[block.columns], shares[width:][block.rows]):
+                    part[:] = part.max(initial=0)
+        self.shares = shares * split.units.stiffness
+        self.v = self.z = split.entries(x)
+        self.penalties, self.polishes, self._mark = self.shares, False, x
+        self.set_penalty(rho)
+
+    def set_penalty(self, rho: float) -> None:
+        """z and y stay as they are."""
+        split, old = self.split, self.penalties
+        self.rho, self.penalties = rho, rho * self.shares
+        self.v = self.z + (self.v - self.z) * old / self.penalties
+        self.weights = split.ridge + self.penalties
+        self._follows, self._rests = self.penalties / self.weights, split.ridge * split.centre / self.weights
+        self.prox.set_steps(1 / self.penalties)
+        self.anderson = Anderson(np.sqrt(self.penalties), self.memory)
+        self._factor()
+
+    def _factor(self) -> None:
+        width = self.split.width
+        while not self.system.factor(self.weights) and self.weights[:width].max() < math.inf:
+            self.penalties[:width] *= np.where(self.is_split[:width], 1.0, 100.0)
+            self.penalties[width:] /= 3
+            self.shares = self.penalties / self.rho
+            self.set_penalty(self.rho)
+
+    def step(self) -> None:
+        split, width = self.split, self.split.width
+        self.z = self.prox(self.v)
+        targets = self._follows * (2 * self.z - self.v) + self._rests
+        x, multipliers = self.system.solve(self.weights[:width] * targets[:width] - split.linear, targets[width:])
+        targets[:width] = x
+        targets[width:] += multipliers / self.weights[width:]
+        self.u = targets
+
+    def advance(self, relaxation: float) -> None:
+        self.v = self.anderson.next(self.v, relaxation * (self.u - self.z))
+
+    @property
+    def y(self) -> Array:
+        return self.penalties * (self.v - self.z)
+
+    def residuals(self) -> tuple[float, float]:
+        """Each relative to the size of its terms, in equilibrated units."""
+        split, units, width = self.split, self.units, self.split.width
+        miss, y = self.u - self.z, self.y
+        size = max(norm(self.is_split * self.u / units), norm(self.is_split * self.z / units), 1e-3)
+        slopes = (y + split.ridge * (self.u - split.centre)) * units
+        force = max(norm(slopes), norm(split.slope(self.u[:width]) * units[:width]), 1e-6 * split.units.cost)
+        return norm(self.is_split * miss / units) / size, norm(split.pull(self.penalties * miss) * units[:width]) / force
+
+    def drift(self) -> Array:
+        """The plain iteration's move, which tends to a ray if there is one."""
+        return (self.u - self.z)[: self.split.width]
+
+    def evidence(self) -> Iterator[Evidence]:
+        split, z, y, x = self.split, self.z, self.y, self.u[: self.split.width]
+        exact = (z == split.lower) | (z == split.upper) | ((z == split.knot) & (split.low < split.high))
+        if self.polishes:
+            evidence = polished(split, self.system, x, y, z, exact)
+            self._factor()
+            if evidence is not None:
+                yield evidence
+        miss = split.entries(x) - z
+        minorant, slip = self.prox.value(z), 0.0
+        for rows in split.owned_rows():
+            minorant += float(y[rows] @ miss[rows])
+        for part in (*split.terms, *split.epigraphs):
+            atom, t = part.term.atom, z[part.rows] + split.offset[part.rows]
+            exact[part.rows] = isinstance(atom, Proximal) or (t == 0) | (domain_of(part.term)[0] > -math.inf)
+        for cones in split.cones:
+            exact[cones.tails] = z[cones.tails] + split.offset[cones.tails] == 0
+        yield Evidence(x, y, split.snapped(x, z, exact), minorant, slip)

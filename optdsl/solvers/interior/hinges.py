@@ -1,0 +1,135 @@
+"""Bounds and kinks under one barrier, with their slacks eliminated entry by entry.
+
+A hinge costs cap * max(sign * (u - knot), 0); a bound is a hinge whose cap is infinite. With sign * (u - knot) =
+excess - slack, its multiplier is complementary to the slack, and what is left of the cap to the excess.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from optdsl.arrays import Array
+from optdsl.codegen import kernel, vector_kernel
+
+SLACK, EXCESS, PRICE, ROOM = range(4)
+
+
+@vector_kernel
+def linearise(
+    state: Array, entry: Array, sign: Array, knot: Array, capped: int, u: Array, work: Array, weights: Array, y: Array
+) -> float:
+    """Add each hinge's curvature and multiplier to its entry's, and return the sum of the complementary products."""
+    gap = 0.0
+    for j in range(len(entry)):
+        work[0, j] = 1 / state[PRICE, j]
+        work[2, j] = state[SLACK, j] * work[0, j]
+        gap += state[SLACK, j] * state[PRICE, j]
+    for j in range(capped):
+        work[1, j] = 1 / state[ROOM, j]
+        work[2, j] += state[EXCESS, j] * work[1, j]
+        gap += state[EXCESS, j] * state[ROOM, j]
+    for j in range(len(entry)):
+        work[2, j] = 1 / work[2, j]
+    for j in range(len(entry)):
+        work[3, j] = sign[j] * (u[entry[j]] - knot[j])
+        weights[entry[j]] += work[2, j]
+        y[entry[j]] += sign[j] * state[PRICE, j]
+    return gap
+
+
+@vector_kernel
+def add_pushes(
+    step: Array, entry: Array, sign: Array, work: Array, target: float, second: float, pushes: Array
+) -> None:
+    """What the multipliers would gain if u stood still. `second` weighs the last step's own products."""
+    for j in range(len(entry)):
+        product = second * step[PRICE, j]
+        work[4, j] = (target - product * step[SLACK, j]) * work[0, j]
+        work[5, j] = (target + product * step[EXCESS, j]) * work[1, j]
+    for j in range(len(entry)):
+        pushes[entry[j]] += sign[j] * work[2, j] * (work[3, j] + work[4, j] - work[5, j])
+
+
+@vector_kernel
+def complete_step(
+    state: Array, step: Array, entry: Array, sign: Array, capped: int, work: Array, du: Array
+) -> tuple[float, float, float, float, float]:
+    """The largest rates at which a primal and a dual quantity fall, and the products' three other coefficients."""
+    for j in range(len(entry)):
+        step[PRICE, j] = work[2, j] * (sign[j] * du[entry[j]] + work[3, j] + work[4, j] - work[5, j])
+    primal = dual = by_primal = by_dual = by_both = 0.0
+    for j in range(len(entry)):
+        change = step[PRICE, j] * work[0, j]
+        step[SLACK, j] = work[4, j] - state[SLACK, j] * (1 + change)
+        primal, dual = max(primal, -step[SLACK, j] / state[SLACK, j]), max(dual, -change)
+        by_primal += step[SLACK, j] * state[PRICE, j]
+        by_dual += state[SLACK, j] * step[PRICE, j]
+        by_both += step[SLACK, j] * step[PRICE, j]
+    for j in range(capped):
+        change = step[PRICE, j] * work[1, j]
+        step[EXCESS, j] = work[5, j] - state[EXCESS, j] * (1 - change)
+        primal, dual = max(primal, -step[EXCESS, j] / state[EXCESS, j]), max(dual, change)
+        by_primal += step[EXCESS, j] * state[ROOM, j]
+        by_dual -= state[EXCESS, j] * step[PRICE, j]
+        by_both -= step[EXCESS, j] * step[PRICE, j]
+    return primal, dual, by_primal, by_dual, by_both
+
+
+@kernel
+def advance(state: Array, step: Array, capped: int, primal: float, dual: float) -> None:
+    for j in range(state.shape[1]):
+        state[SLACK, j] += primal * step[SLACK, j]
+        state[PRICE, j] += dual * step[PRICE, j]
+    for j in range(capped):
+        state[EXCESS, j] += primal * step[EXCESS, j]
+        state[ROOM, j] -= dual * step[PRICE, j]
+
+
+class Hinges:
+    """Those with a finite cap come first."""
+
+    def __init__(self, groups: list[tuple[Array, float, Array, Array]]) -> None:
+        """Each group is (entries, sign, knots, caps), with knots and caps for all entries."""
+        entry = np.concatenate([index for index, *_ in groups])
+        sign = np.concatenate([np.full(len(index), sign) for index, sign, *_ in groups])
+        knot, cap = (np.concatenate([group[k][group[0]] for group in groups]) for k in (2, 3))
+        order = np.argsort(np.isinf(cap), kind="stable")
+        self.entry, self.sign, self.knot, self.cap = entry[order].astype(np.uintp), sign[order], knot[order], cap[order]
+        self.capped = int(np.isfinite(cap).sum())
+        self.pairs = len(entry) + self.capped
+        self.state, self.step, self.work = np.zeros((4, len(entry))), np.zeros((3, len(entry))), np.zeros((6, len(entry)))
+
+    def beyond(self, u: Array) -> Array:
+        return self.sign * (u[self.entry] - self.knot)
+
+    def start(self, u: Array, least_slack: Array, product: float) -> None:
+        """On the central path, but for bounds that u breaks or nearly does."""
+        state, capped, beyond = self.state, self.capped, self.beyond(u)
+        state[SLACK] = np.maximum(-beyond, least_slack[self.entry])
+        beyond, near = beyond[:capped], product / self.cap[:capped]
+        shorter = near + 2 * near * (near / (np.hypot(beyond, 2 * near) + np.abs(beyond)))
+        state[SLACK, :capped], state[EXCESS, :capped] = shorter - np.minimum(beyond, 0), shorter + np.maximum(beyond, 0)
+        state[PRICE], state[ROOM, :capped] = product / state[SLACK], product / state[EXCESS, :capped]
+
+    def linearise(self, u: Array, weights: Array, y: Array) -> float:
+        return linearise(self.state, self.entry, self.sign, self.knot, self.capped, u, self.work, weights, y)
+
+    def add_pushes(self, target: float, second: float, pushes: Array) -> None:
+        add_pushes(self.step, self.entry, self.sign, self.work, target, second, pushes)
+
+    def complete_step(self, du: Array) -> tuple[float, ...]:
+        return complete_step(self.state, self.step, self.entry, self.sign, self.capped, self.work, du)
+
+    def advance(self, primal: float, dual: float) -> None:
+        advance(self.state, self.step, self.capped, primal, dual)
+
+    def sides(self) -> tuple[Array, Array]:
+        """Which hinges hold their entry at the knot, and which it has passed.
+
+        Of two complementary quantities, the one that the last step shrank the more is going to zero.
+        """
+        state, step, capped = self.state, self.step, self.capped
+        tight = step[SLACK] / state[SLACK] < step[PRICE] / state[PRICE]
+        passed = np.zeros(len(tight), dtype=bool)
+        passed[:capped] = step[EXCESS, :capped] / state[EXCESS, :capped] > -step[PRICE, :capped] / state[ROOM, :capped]
+        return tight & ~passed, passed

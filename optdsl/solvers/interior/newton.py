@@ -1,0 +1,221 @@
+"""The state of the interior point method, and its predictor-corrector step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import scipy.sparse as sp
+
+from optdsl.analysis.split import Split
+from optdsl.arrays import Array, norm
+from optdsl.certificates.kkt import Evidence
+from optdsl.operators.row_stack import Dense, RowStack
+from optdsl.solvers.interior.cones import Cones
+from optdsl.solvers.interior.curves import Curve
+from optdsl.solvers.interior.hinges import Hinges
+from optdsl.solvers.interior.parts import Part
+from optdsl.solvers.linear import System, cheapest_system
+from optdsl.solvers.linear.refined import NO_WEIGHT, RIGID, Refined
+from optdsl.solvers.polishing import polished
+
+SOLVES = 4  # for each factorisation
+
+
+class Newton:
+    """If `elastic`, a constraint on a row may be broken at a price, so that the model has a solution."""
+
+    def __init__(self, split: Split, system: System, elastic: bool) -> None:
+        self.split, self.system, self.width, self.elastic = split, system, split.width, elastic
+        self.stiffness = split.units.stiffness
+        self.curves = [Curve(split, part) for part in (*split.terms, *split.epigraphs)]
+        self.parts: list[Part] = [*self.curves, *(Cones(split, cones) for cones in split.cones)]
+        lower, upper, caps = split.lower.copy(), split.upper, np.full(len(split.lower), np.inf)
+        if elastic:
+            soft = np.r_[split.form.layout.size : len(caps)]
+            caps[soft] = split.units.cost / split.units.entries[soft]
+        for curve in self.curves:
+            lower[curve.index], caps[curve.index] = curve.floor - curve.offset, np.inf
+        is_loose = (lower < upper) | (caps < np.inf)
+        self.fixed = np.flatnonzero(~is_loose)
+        self.hinges = Hinges([
+            (np.flatnonzero(is_loose & (split.low < split.high)), 1.0, split.knot, split.high - split.low),
+            (np.flatnonzero(is_loose & (lower > -np.inf)), -1.0, lower, caps),
+            (np.flatnonzero(is_loose & (upper < np.inf)), 1.0, upper, caps),
+        ])  # fmt: skip
+        for curve in self.curves:
+            curve.follow(self.hinges)
+        self.pairs = self.hinges.pairs + sum(part.pairs for part in self.parts)
+        self.is_linear = not (self.parts or split.quadratic or split.ridge.any())
+        self.least_weights = split.ridge + NO_WEIGHT * self.stiffness
+        self.least_weights[self.fixed] = RIGID * self.stiffness[self.fixed]
+        self.refined, self.base_y = Refined(system, self.stiffness), split.low.copy()
+        self.kind: type[System] | None = None
+        self.polishes = False
+        self._start(lower)
+
+    def _start(self, lower: Array) -> None:
+        """A least-squares fit to the constraints and the kinks, and products that match its errors."""
+        split, width, hinges, units = self.split, self.width, self.hinges, self.split.units
+        aims = np.clip(split.knot - split.offset, lower, split.upper)
+        springs = np.where(split.ridge > 0, 0.0, 1e-3) * self.stiffness
+        springs[hinges.entry] = self.stiffness[hinges.entry]
+        for rows in split.owned_rows():
+            springs[rows] = self.stiffness[rows]
+        weights = self.least_weights + springs
+        weights[self.fixed] = 1e6 * self.stiffness[self.fixed]
+        targets = (split.ridge * split.centre + springs * aims) / weights
+        targets[self.fixed] = lower[self.fixed]
+        self.refined.factor(weights)
+        self.x, _ = self.refined.solve(weights[:width] * targets[:width] - split.linear, targets[width:], 1.0)
+        held = self.fixed[self.fixed < width]
+        self.x[held] = lower[held]
+        u = split.entries(self.x)
+        beyond, capped = hinges.beyond(u), hinges.capped
+        broken = beyond[capped:] / units.entries[hinges.entry[capped:]]
+        distance = max([1.0, 1.5 * np.max(broken, initial=0), *(part.violation(u) for part in self.parts)])
+        products = [float(np.mean(np.abs(beyond[:capped]) * hinges.cap[:capped])) / 2] if capped else []
+        if self.pairs > 2 * capped or not any(products):
+            products.append(distance**2 * units.cost)
+        hinges.start(u, distance * units.entries, max(products))
+        for part in self.parts:
+            part.start(u, distance, max(products))
+        self.dx = np.zeros(width)
+        self.linearise()
+
+    def linearise(self) -> None:
+        split = self.split
+        self.u = u = split.entries(self.x)
+        self.weights, self.y = self.least_weights.copy(), self.base_y.copy()
+        self.gap = self.hinges.linearise(u, self.weights, self.y)
+        self.gap += sum(part.linearise(u, self.weights, self.y) for part in self.parts)
+        self.slope, self.stretch = split.slope(self.x), u - split.centre
+        self.pulls = self.y + split.ridge * self.stretch
+        self.forces = -self.slope - split.pull(self.pulls)
+
+    def objective(self) -> float:
+        """Of the lifted model, roughly."""
+        split, hinges = self.split, self.hinges
+        smooth = (split.linear + self.slope) @ self.x / 2 + (self.pulls - self.y) @ self.stretch / 2
+        kinks = split.low @ (self.u - split.knot) + hinges.cap[: hinges.capped] @ hinges.state[1, : hinges.capped]
+        return float(split.constant + smooth + kinks + sum(c.values.sum() for c in self.curves if not c.pairs))
+
+    def _factor(self) -> bool:
+        """Curved parts bring rows that change with each step, and so a system of their own."""
+        split, size = self.split, len(self.weights)
+        firsts = np.cumsum([size, *(part.unknowns for part in self.parts)])
+        rows = [part.rows(int(first)) for part, first in zip(self.parts, firsts, strict=False)]
+        self.cuts = np.cumsum([0, *(len(each.weights) for each in rows)])
+        hessians = [hessian for part in self.parts if (hessian := part.hessian()) is not None]
+        self.extra = extra = int(firsts[-1]) - size
+        if not self.cuts[-1] and not hessians:
+            return self.refined.factor(self.weights)
+        values, _, columns, weights, stiffness, own = map(np.concatenate, zip(*rows, strict=True))
+        places = np.concatenate([each.rows + cut for each, cut in zip(rows, self.cuts, strict=False)])
+        stack = split.stack.extended(values, places, columns, len(weights), extra)
+        quadratic = _widened(split.quadratic, hessians, self.width + extra)
+        system = self.kind(stack, quadratic) if self.kind else cheapest_system(stack, quadratic, SOLVES, direct=True)
+        self.kind = type(system) if not system.description.startswith("banded") else None
+
+        def laid_out(entries: Array, unknowns: Array, rows: Array) -> Array:
+            return np.concatenate([entries[: self.width], unknowns, entries[self.width :], rows])
+
+        self.refined = Refined(system, laid_out(self.stiffness, own, stiffness), self.refined.caution)
+        return self.refined.factor(laid_out(self.weights, NO_WEIGHT * own, weights))
+
+    def _direction(self, target: float, second: float, accuracy: float) -> Array:
+        """Returns the primal and dual rates of fall, and the coefficients of the gap along the step."""
+        width, weights, size = self.width, self.weights, len(self.weights)
+        pushes = np.zeros(size)
+        self.hinges.add_pushes(target, second, pushes)
+        more = [part.targets(target, second, pushes) for part in self.parts]
+        targets = -pushes[width:] / weights[width:]
+        rows = self.fixed[np.searchsorted(self.fixed, width) :]
+        targets[rows - width] = self.split.lower[rows] - self.u[rows]
+        forces = self.forces - pushes[:width]
+        if self.parts:
+            forces, targets = np.r_[forces, np.zeros(self.extra)], np.concatenate([targets, *more])
+        dx, dy = self.refined.solve(forces, targets, accuracy)
+        # Taken from the multipliers, a stiff row's error is a small one in x and not a large one in y.
+        values = targets + dy / self.refined.weights[len(dx) :]
+        self.dx, height = dx[:width], size - width
+        du = np.concatenate([self.dx, values[:height]])
+        held = self.fixed[: len(self.fixed) - len(rows)]
+        self.d_fixed = np.concatenate([weights[held] * dx[held], dy[rows - width] - self.split.ridge[rows] * du[rows]])
+        found = [self.hinges.complete_step(du)]
+        for part, first, last in zip(self.parts, height + self.cuts, height + self.cuts[1:], strict=False):
+            found.append(part.complete_step(du, values[first:last], dy[first:last]))
+        table = np.array(found)
+        return np.r_[table[:, :2].max(axis=0), table[:, 2:].sum(axis=0)]
+
+    def _lengths(self, rates: Array, share: float) -> tuple[float, float]:
+        primal, dual = (share / max(rate, share) for rate in (rates[:2] if self.is_linear else [rates[:2].max()] * 2))
+        return primal, dual
+
+    def _gap_after(self, rates: Array, primal: float, dual: float) -> float:
+        return max(self.gap + primal * rates[2] + dual * rates[3] + primal * dual * rates[4], 0.0)
+
+    def step(self) -> float:
+        """One step; returns its length, or 0 if none could be taken."""
+        if not self._factor():
+            return 0.0
+        target, second, share = 0.0, 0.0, 1.0
+        if self.pairs:
+            rates = self._direction(0.0, 0.0, 1.0 if self.refined.error < 1e-11 and not self.parts else 1e-6)
+            lengths = self._lengths(rates, 1.0)
+            ratio = min(self._gap_after(rates, *lengths) / self.gap, 1.0)
+            surprise = sum(part.surprise(lengths[0])[0] for part in self.parts)
+            # The barrier must not fade faster than the smooth parts settle.
+            centring = max(ratio**3, min(0.5 * surprise / self.gap, 0.8) if surprise < math.inf else 0.8)
+            target, second = centring * self.gap / self.pairs, 1.0 if min(lengths) > 0.1 else min(lengths)
+            share = 0.99 if self.parts else 1 - min(max(ratio, 1e-3), 1e-2)
+        rates = self._direction(target, second, 1e-9)
+        primal, dual = self._lengths(rates, share)
+        for _ in range(60 if self.curves else 0):
+            met, foreseen = np.sum([curve.surprise(primal) for curve in self.curves], axis=0)
+            if met <= foreseen + self.gap:
+                break
+            primal = dual = 0.6 * primal
+        if not np.isfinite(rates).all() or not np.isfinite(self.dx).all():
+            return 0.0
+        self.x = self.x + primal * self.dx
+        self.base_y[self.fixed] += dual * self.d_fixed
+        for part in (self.hinges, *self.parts):
+            part.advance(primal, dual)
+        self.linearise()
+        return min(primal, dual)
+
+    def dual_error(self) -> float:
+        """What the unbalanced forces are worth over a distance like x's own size."""
+        return norm(self.forces * self.x)
+
+    def evidence(self) -> Iterator[Evidence]:
+        """Polished, then with exact zeros and bounds, and last as it is."""
+        split, hinges, x = self.split, self.hinges, self.x
+        minorant = sum(part.minorant() for part in self.parts)
+        if self.polishes:
+            z, exact = np.clip(self.u, split.lower, split.upper), np.zeros(len(self.u), dtype=bool)
+            holding, _ = hinges.sides()
+            z[hinges.entry[holding]], exact[hinges.entry[holding]], exact[self.fixed] = hinges.knot[holding], True, True
+            for part in self.parts:
+                part.mark_exact(exact, z)
+            if not self.parts and (evidence := polished(split, self.system, x, self.y, z, exact)) is not None:
+                yield evidence
+            yield Evidence(x, self.y, split.snapped(x, z, exact), minorant)
+        if not self.polishes or self.polishes == "reluctantly":
+            yield Evidence(x, self.y, split.snapped(x, self.u, np.zeros(len(self.u), dtype=bool)), minorant)
+
+
+def _widened(quadratic: RowStack | None, hessians: list[Array], order: int) -> RowStack | None:
+    if not quadratic and not hessians:
+        return None
+    sparse = quadratic.sparse.copy() if quadratic else sp.csr_array((order, order))
+    dense = quadratic.dense if quadratic else None
+    if hessians:
+        total = sum(hessians) + (quadratic.as_sparse.toarray() if quadratic else 0.0)
+        sparse, dense = sp.csr_array((order, order)), Dense(slice(len(total)), slice(len(total)), total)
+    elif dense and quadratic:
+        dense = Dense(*(np.arange(quadratic.shape[0])[side] for side in dense[:2]), dense.entries)
+    sparse.resize((order, order))
+    return RowStack(sparse, dense)

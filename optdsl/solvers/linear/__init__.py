@@ -1,0 +1,26 @@
+"""The linear step that admm and the interior point method share. A new method is a `System` in `SYSTEMS`."""
+
+from __future__ import annotations
+
+from optdsl.operators.row_stack import RowStack
+from optdsl.solvers.linear.base import System
+from optdsl.solvers.linear.iterative import ConjugateGradients
+from optdsl.solvers.linear.normal import BandedColumns, BandedRows, DenseColumns, DenseRows
+from optdsl.solvers.linear.sparse import SparseLDL
+
+SYSTEMS: list[type[System]] = [BandedColumns, DenseColumns, BandedRows, DenseRows, SparseLDL, ConjugateGradients]
+
+
+def cheapest_system(stack: RowStack, quadratic: RowStack | None, solves: float, direct: bool = False) -> System:
+    """The quickest for one factorisation and so many solves. `direct` avoids iterations wherever it can."""
+    best, least = None, float("inf")
+    for kind in SYSTEMS:
+        if kind.least_seconds(stack) < least and not (direct and kind is ConjugateGradients and best):
+            system = kind(stack, quadratic)
+            if (seconds := system.seconds(solves)) < least:
+                best, least = system, seconds
+    assert best is not None
+    return best
+
+
+__all__ = ["SYSTEMS", "ConjugateGradients", "System", "cheapest_system"]

@@ -1,0 +1,28 @@
+"""Solves a polyhedral model exactly on the face that an iterate suggests (Stellato and others, "OSQP", 2020)."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from optdsl.analysis.split import Split
+from optdsl.arrays import Array
+from optdsl.certificates.kkt import Evidence
+from optdsl.solvers.linear import System
+from optdsl.solvers.linear.refined import NO_WEIGHT, RIGID, Refined
+
+
+def polished(split: Split, system: System, x: Array, y: Array, z: Array, held: Array) -> Evidence | None:
+    """Entries that are `held` stay at z. The others keep to the side of their kink where z is."""
+    width, stiffness = split.width, split.units.stiffness
+    refined = Refined(system, stiffness, caution=10.0)
+    if not refined.factor(np.where(held, RIGID * stiffness, split.ridge + NO_WEIGHT * stiffness)):
+        return None
+    x = np.where(held[:width], z[:width], x)
+    y = np.where(held, y, np.where(z > split.knot, split.high, split.low))
+    u = split.entries(x)
+    forces = -split.slope(x) - split.pull(y + split.ridge * (u - split.centre))
+    targets = np.where(held, z - u, 0.0)[width:]
+    dx, dy = refined.solve(forces, targets, 1e-14)
+    y += held * np.concatenate([refined.weights[:width] * dx, dy - split.ridge[width:] * targets])
+    x = split.snapped(x + dx, z, held)
+    return Evidence(x, y, x) if np.isfinite(x).all() else None
