@@ -18,7 +18,7 @@ from optdsl.operators import loops
 
 _COMPILED_FROM = 200_000  # entries
 _THREAD_SHARE = 150_000  # entries for which it pays to wake a thread
-_CHUNK = 2**20  # entries that are copied at a time
+_CHUNK = 2**19  # entries that are copied at a time
 
 
 def row_chunks(height: int, width: int) -> Iterator[slice]:
@@ -49,10 +49,21 @@ def product(entries: Array, x: Array, transposed: bool = False) -> Array:
     return np.concatenate([matrix[rows] @ x for rows in row_chunks(*matrix.shape)])
 
 
+def rows_times(vectors: Array, matrix: Array) -> Array:
+    """vectors @ matrix, split among this solve's own threads, for callers that keep BLAS to one."""
+    out = np.empty((len(vectors), matrix.shape[1]))
+    parts = threads.shares(matrix.shape[1], matrix.size * (len(vectors) + 8) / 64, _THREAD_SHARE)
+    threads.in_parallel(lambda a, b: np.matmul(vectors, matrix[:, a:b], out=out[:, a:b]), parts)
+    return out
+
+
 def dense_product(matrix: Array, x: Array) -> Array:
     """matrix @ x for entries of any real type, in the precision of x."""
     if is_by_rows(matrix):
-        out, parts = np.empty(len(matrix), x.dtype), threads.shares(len(matrix), matrix.size / 8, _THREAD_SHARE)
+        out, parts = (
+            np.empty(len(matrix), x.dtype),
+            threads.shares(len(matrix), matrix.size / 8, _THREAD_SHARE),
+        )
         threads.in_parallel(loops.row_dots, [(matrix[a:b], x, out[a:b]) for a, b in parts])
         return out
     parts = threads.shares(len(x), len(matrix) * np.count_nonzero(x) / 8, _THREAD_SHARE)
@@ -67,7 +78,9 @@ def _sparse_product(entries: Array, x: Array, transposed: bool) -> Array:
     size, parts = entries.shape[transposed], _line_shares(starts)
     if (entries.format == "csr") != transposed:
         out = np.empty(size)
-        threads.in_parallel(loops.line_dots, [(data, indices, starts[a : b + 1], x, out[a:b]) for a, b in parts])
+        threads.in_parallel(
+            loops.line_dots, [(data, indices, starts[a : b + 1], x, out[a:b]) for a, b in parts]
+        )
         return out
     outs = [np.zeros(size) for _ in parts]
     tasks = [(data, indices, starts[a : b + 1], x[a:b], out) for (a, b), out in zip(parts, outs, strict=True)]
@@ -141,7 +154,10 @@ def _gather_from_rows(entries: Array, index: Array, scale: Array, dtype: Any) ->
     wanted[index], place[index] = 1, np.arange(len(index))
 
     def find(first: int, last: int) -> tuple[Array, Array]:
-        found, counts = np.empty(starts[last] - starts[first] + 1, starts.dtype), np.zeros(len(index), np.intp)
+        found, counts = (
+            np.empty(starts[last] - starts[first] + 1, starts.dtype),
+            np.zeros(len(index), np.intp),
+        )
         found = found[: loops.find_columns(indices, wanted, int(starts[first]), int(starts[last]), found)]
         loops.count_found(indices, place, found, counts)
         return found, counts
@@ -165,7 +181,9 @@ def column_squares(entries: Array, weights: Array) -> Array:
         return product(type(entries)(squares, shape=entries.shape), weights, transposed=True)
     total = np.zeros(entries.shape[1])
     if _is_compiled(entries):
-        loop, matrix = (loops.add_squared_rows, entries) if is_by_rows(entries) else (loops.row_squares, entries.T)
+        loop, matrix = (
+            (loops.add_squared_rows, entries) if is_by_rows(entries) else (loops.row_squares, entries.T)
+        )
         loop(matrix, np.ascontiguousarray(weights, float), total)
         return total
     for rows in row_chunks(*entries.shape):

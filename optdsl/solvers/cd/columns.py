@@ -13,7 +13,7 @@ from optdsl.arrays import Array
 from optdsl.operators import Matrix, Operator, join
 from optdsl.operators.storage import csc_of
 
-_ALWAYS_FITS = 2**22  # entries
+_ALWAYS_FITS = 2**21  # entries
 _SHARE = 0.28  # of a large dense design that may be copied
 
 
