@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optdsl import threads
+from optdsl import memory, threads
 from optdsl.analysis import Composite, NormalForm
 from optdsl.analysis.sampling import sampled_if_large
 from optdsl.arrays import Array
 from optdsl.certificates import Verdict, infeasible
-from optdsl.errors import ModelError, ShapeError, did_you_mean
+from optdsl.errors import ModelError, ShapeError, UnsupportedError, did_you_mean
 from optdsl.expressions import Model, Values, Variable, as_expression
 from optdsl.expressions.spelling import Rewriter
 from optdsl.operators.low_rank import LowRank
@@ -23,6 +23,7 @@ from optdsl.result import Result
 from optdsl.solvers import Driver, Request
 from optdsl.status import Progress, Status
 
+_LEAST_VECTORS = 6  # as long as x, in the analysis and the leanest solve
 _THREADED_FROM = 2**19  # entries in the model's largest array
 
 
@@ -65,11 +66,14 @@ def make_request(
 
 def analyse(model: Model, values: Values, rewrite: Rewriter | None = None) -> Composite:
     with np.errstate(all="ignore"):
-        return Composite(sampled_if_large(NormalForm(model, values, rewrite)))
+        form = sampled_if_large(NormalForm(model, values, rewrite))
+        if words := memory.shortfall(8 * _LEAST_VECTORS * form.layout.size):
+            raise UnsupportedError(f"any plan for {form.layout.size:,} unknowns {words}", memory.REMEDY)
+        return Composite(form)
 
 
-def thread_limit(model: Model, request: Request) -> Any:
-    return threads.limited(request.threads if is_large(model) else 1)
+def thread_limit(model: Model, request: Request, blas: int | None = None) -> Any:
+    return threads.limited(request.threads if is_large(model) else 1, blas)
 
 
 def is_large(model: Model) -> bool:

@@ -128,7 +128,11 @@ def build_parser() -> argparse.ArgumentParser:
         dest="command", required=True, title="commands", metavar="COMMAND", prog="optdsl"
     )
     output = _add_command(commands, "solve", "solve a model, and print or save the result", _SOLVE)
-    output.add_argument("--out", metavar="FILE", help="save the whole result as .json, .npz or .csv")
+    output.add_argument(
+        "--out",
+        metavar="FILE",
+        help="save the result as .json, .npz or .csv, or its image as .png, .jpg or .tif",
+    )
     output = _add_command(commands, "explain", "show how a model would be solved, and why", _EXPLAIN)
     output.add_argument("--code", action="store_true", help="also show the generated module")
     return parser

@@ -12,7 +12,7 @@ from optdsl.cli.arguments import SOLVED, UNSOLVED
 from optdsl.cli.bindings import gather, split_data
 from optdsl.language import build_model, inputs, read_model
 from optdsl.problem import Problem
-from optdsl.workflow.saving import check_destination, result_json, save, to_json
+from optdsl.workflow.saving import check_content, check_destination, result_json, save, to_json
 
 Show = Callable[[str], None]
 
@@ -24,6 +24,7 @@ def solve(arguments: Namespace, show: Show) -> int:
     problem = _problem(arguments)
     if destination is not None:
         check_destination(destination, problem.model.files)
+        check_content(destination, problem.model)
     result = problem.solve(**_solver_keywords(arguments))
     show(result_json(result) if arguments.json else str(result))
     if destination is not None:

@@ -13,6 +13,9 @@ from optdsl.arrays import Array, Shape, is_scalar
 from optdsl.operators.base import Operator
 from optdsl.operators.matrix import Matrix
 
+# Past both, transforms are quicker than a sparse factorisation, so solvers are steered from writing the map out.
+_FACTORED, _BANDED = 2**12, 32  # pixels; the shorter side
+
 
 class Differences(Operator):
     """Forward differences of an array shaped `grid`, along each of `axes` in turn.
@@ -26,6 +29,7 @@ class Differences(Operator):
         each = [size if padded or k != axes[0] else max(size - 1, 0) for k, size in enumerate(grid)]
         self.result = (len(axes), *each)
         self.shape = (math.prod(self.result), math.prod(grid))
+        self.explicit = self.shape[1] <= _FACTORED or min(grid[:2]) <= _BANDED
 
     def _ends(self, axis: int) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
         """The keys of each difference's earlier and later pixel."""

@@ -18,7 +18,7 @@ from optdsl.operators.selection import Selection
 
 _THREAD_SHARE = 2**17  # entries of a transform for which a thread pays
 _FEW_TAPS = 25  # up to here a convolution is as cheap written out as by transforms
-_SMALL = 2**20  # entries of a convolution that may be written out, whatever its kernel
+_SMALL = 2**16  # entries of a convolution that may be written out, whatever its kernel
 
 
 def transform(name: str, x: Array, axes: tuple[int, ...], **keywords: Any) -> Array:
@@ -124,7 +124,7 @@ class Convolution(Operator):
     def __init__(self, grid: Shape, kernel: Array) -> None:
         self.grid, self.kernel, self.axes = grid, kernel, tuple(range(kernel.ndim))
         self.shape = (math.prod(grid),) * 2
-        self.explicit = kernel.size <= _FEW_TAPS or kernel.size * self.shape[0] <= _SMALL
+        self.explicit = (kernel.ndim == 1 and kernel.size <= _FEW_TAPS) or kernel.size * self.shape[0] <= _SMALL
 
     def response(self, name: str) -> Array:
         """The factor on each coefficient of the transform fftn or rfftn."""

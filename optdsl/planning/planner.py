@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from optdsl import memory
 from optdsl.analysis import Composite
 from optdsl.errors import ModelError, UnsupportedError, did_you_mean
 from optdsl.planning.plan import Plan
@@ -17,9 +18,10 @@ def make_plan(composite: Composite, request: Request, ask_all: bool = False) -> 
     for kind in SOLVERS:
         if ask_all or not forced or kind.name == request.solver:
             try:
-                able.append(kind(composite, request.for_solver(kind.name, kind.choices)))
+                able.append(_within_memory(kind(composite, request.for_solver(kind.name, kind.choices))))
             except Refusal as refusal:
-                refusals.setdefault(kind.name, refusal)
+                if kind.name not in refusals or isinstance(refusal, _TooLarge):
+                    refusals[kind.name] = refusal
     # Methods may share a name. The cheapest that has the options given stands for it.
     able.sort(key=lambda s: (len(request.options.keys() - s.choices.keys()), s.seconds))
     able = list({solver.name: solver for solver in reversed(able)}.values())[::-1]
@@ -31,6 +33,9 @@ def make_plan(composite: Composite, request: Request, ask_all: bool = False) -> 
         reason = refusals[request.solver]
         raise UnsupportedError(f"{request.solver} cannot take this model: {reason}", hint, reason.span)
     if not able and not composite.conflict:
+        for name, reason in refusals.items():
+            if isinstance(reason, _TooLarge):
+                raise UnsupportedError(f"{name} could take this model, but {reason}", memory.REMEDY)
         reason = next(reversed(refusals.values()))
         hint = "docs/solvers.md lists the kinds of model that each solver takes"
         raise UnsupportedError(f"no solver takes this model: {reason}", hint, reason.span)
@@ -46,6 +51,16 @@ def make_plan(composite: Composite, request: Request, ask_all: bool = False) -> 
         if chosen.request is not request:
             type(chosen)(composite, request)  # raises for the value that is not allowed
     return Plan(composite, request, able, refusals)
+
+
+def _within_memory(solver: Solver) -> Solver:
+    if words := memory.shortfall(solver.bytes):
+        raise _TooLarge(f"it {words}")
+    return solver
+
+
+class _TooLarge(Refusal):
+    """The refusal to report, since that solver would otherwise take the model."""
 
 
 def _eligible(composite: Composite, request: Request) -> list[str]:

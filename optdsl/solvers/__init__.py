@@ -5,6 +5,7 @@ from optdsl.solvers.base import Refusal, Request, Solver
 from optdsl.solvers.cd import CoordinateDescent
 from optdsl.solvers.descent import DESCENT_SOLVERS
 from optdsl.solvers.driver import Driver
+from optdsl.solvers.filtering import Filtering
 from optdsl.solvers.fista import Fista
 from optdsl.solvers.interior import InteriorPoint
 from optdsl.solvers.least_squares import LeastSquares
@@ -17,6 +18,7 @@ from optdsl.solvers.spectral.splitting import LowRankSplitting
 SOLVERS: list[type[Solver]] = [
     PrimalDual,
     LeastSquares,
+    Filtering,
     *DESCENT_SOLVERS,
     DeterminantNewton,
     LowRankCompletion,

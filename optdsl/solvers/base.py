@@ -87,6 +87,7 @@ class Solver(ABC):
     patience: ClassVar[int] = 12  # checks in a row without progress that count as a stall
     holds_factors: ClassVar[bool] = False  # it takes a matrix variable that is too large to write out
     seconds: float  # the estimated run time
+    bytes: float = 0.0  # the most that it will hold at once; the planner refuses what cannot fit
     # What the last verdict rested on besides x, for a solver that runs this one inside it.
     prices: Array = None
     support: Support | None = None

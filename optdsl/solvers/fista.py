@@ -61,6 +61,7 @@ class Fista(Solver):
         self.continues = self.choose("continuation", wide, why) and sparsifies
         prox_seconds = 2e-8 * columns + sum(whole.atom.prox_seconds(whole.shape) for whole in self.wholes)
         self.seconds = (400 if rows else 2) * (2 * self.product_seconds() + OVERHEAD + prox_seconds)
+        self.bytes = 8 * (24 * columns + 8 * rows)
 
     def programs(self) -> list[Program]:
         return [self.prox.program]

@@ -61,6 +61,8 @@ class LeastSquares(Solver):
             "method", best, "the quickest for this shape; QR takes over if it loses digits"
         )
         self.seconds = min(seconds[best], 20 * self.product_seconds()) + OVERHEAD
+        square = {"cholesky": columns**2, "kernel": rows**2, "qr": rows * columns}.get(self.method, 0)
+        self.bytes = 8 * (3 * square + 10 * (rows + columns))
 
     def steps(self, x: Array) -> Iterator[Step]:
         certifier = GapCertifier(self.composite, self.request.tol)

@@ -17,8 +17,10 @@ import numpy as np
 
 from optdsl.arrays import Array
 from optdsl.data import write_atomically
+from optdsl.data.contents import require
+from optdsl.data.images import IMAGE_SUFFIXES, write_image
 from optdsl.errors import DataError
-from optdsl.expressions import Values
+from optdsl.expressions import Model, Values
 from optdsl.expressions.labels import Labels, axis_labels, class_labels
 from optdsl.result import Result
 
@@ -230,7 +232,8 @@ class _Rehearsed(Exception):
 
 def check_destination(path: FilePath, inputs: Iterable[FilePath] = ()) -> None:
     """Raise now what `save` would raise after the solve, and refuse to replace one of its `inputs`."""
-    _suffix(path)
+    if not _is_image(path):
+        _suffix(path)
     for source in inputs:
         with suppress(OSError):
             if os.path.samefile(os.path.expanduser(path), os.path.expanduser(source)):
@@ -239,7 +242,31 @@ def check_destination(path: FilePath, inputs: Iterable[FilePath] = ()) -> None:
         raise _Rehearsed
 
 
+def _is_image(path: FilePath) -> bool:
+    return Path(path).suffix.lower() in IMAGE_SUFFIXES
+
+
+def check_content(path: FilePath, model: Model) -> None:
+    """Raise before the solve if the file is an image, and the model has not just one to fill it."""
+    if _is_image(path):
+        require("PIL.Image", "images", f"writing {path}")
+        _picture_of(model)
+
+
+def _picture_of(model: Model) -> str:
+    names = [v.name for v in model.variables if v.ndim >= 2 and v.shape[2:] in ((), (1,), (3,))]
+    if len(names) != 1:
+        cause = f"an image file holds one variable shaped as an image, and the model has {len(names)}"
+        raise DataError(cause, "save the result as .npz")
+    return names[0]
+
+
 def save(result: Result, path: FilePath) -> None:
+    """An image file gets the one variable that is shaped as an image; a complex one by its modulus."""
+    if _is_image(path):
+        pixels = np.asarray(result[_picture_of(result.model)])
+        write_image(path, np.abs(pixels) if np.iscomplexobj(pixels) else pixels)
+        return
     write = _FORMATS[_suffix(path)][0]
     with write_atomically(path) as draft:
         write(result, draft)

@@ -52,6 +52,7 @@ class Admm(Splitting):
         wholes = [term.argument.size for term in self.form.objective.terms if isinstance(term.atom, Proximal)]
         self._iteration_seconds = 6e-5 + 3 * products + 4e-8 * (size.unknowns + size.rows) + 2e-9 * sum(wholes) ** 1.5
         self.seconds = 3e-3 + _USUAL_ITERATIONS * self._iteration_seconds
+        self.bytes = 8 * 35 * (size.unknowns + size.rows)
 
     def keeps(self, term: Term) -> bool:
         atom = term.atom

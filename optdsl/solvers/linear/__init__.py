@@ -7,8 +7,9 @@ from optdsl.solvers.linear.base import System
 from optdsl.solvers.linear.iterative import ConjugateGradients
 from optdsl.solvers.linear.normal import BandedColumns, BandedRows, DenseColumns, DenseRows
 from optdsl.solvers.linear.sparse import SparseLDL
+from optdsl.solvers.linear.transforms import Transforms
 
-SYSTEMS: list[type[System]] = [BandedColumns, DenseColumns, BandedRows, DenseRows, SparseLDL, ConjugateGradients]
+SYSTEMS: list[type[System]] = [BandedColumns, DenseColumns, BandedRows, DenseRows, SparseLDL, Transforms, ConjugateGradients]
 
 
 def cheapest_system(stack: RowStack, quadratic: RowStack | None, solves: float, direct: bool = False) -> System:

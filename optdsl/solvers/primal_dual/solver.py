@@ -145,7 +145,8 @@ class PrimalDual(Solver):
         if np.ptp(pixels[:: 1 + len(pixels) // 500], axis=0).max() < 0.02 * contrast:
             flat = self.picture.pixels.clip(np.tile(np.median(pixels, axis=0), len(pixels)))
             if (other := check(flat)).gap < verdict.gap:
-                self.certifier.parts = 0.0, 0.0  # its edges cost nothing, which says nothing of the steps
+                if self.picture.modulus:  # its edges cost nothing, and τ would grow past its best
+                    self.certifier.parts = 0.0, 0.0
                 return flat, other
             self.certifier.parts = parts
         return x, verdict
