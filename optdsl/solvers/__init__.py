@@ -5,11 +5,13 @@ from optdsl.solvers.base import Refusal, Request, Solver
 from optdsl.solvers.cd import CoordinateDescent
 from optdsl.solvers.descent import DESCENT_SOLVERS
 from optdsl.solvers.driver import Driver
+from optdsl.solvers.dual import DualDescent
 from optdsl.solvers.filtering import Filtering
 from optdsl.solvers.fista import Fista
 from optdsl.solvers.interior import InteriorPoint
 from optdsl.solvers.least_squares import LeastSquares
 from optdsl.solvers.multipliers import MULTIPLIER_METHODS
+from optdsl.solvers.pairs import KernelExpansion, PairDescent
 from optdsl.solvers.primal_dual import PrimalDual
 from optdsl.solvers.spectral.determinant import DeterminantNewton
 from optdsl.solvers.spectral.factored import LowRankCompletion
@@ -24,6 +26,9 @@ SOLVERS: list[type[Solver]] = [
     LowRankCompletion,
     LowRankSplitting,
     CoordinateDescent,
+    DualDescent,
+    PairDescent,
+    KernelExpansion,
     Fista,
     *MULTIPLIER_METHODS,
     InteriorPoint,
