@@ -10,7 +10,8 @@ import numpy as np
 
 from optdsl.arrays import Array
 from optdsl.expressions import Values
-from optdsl.expressions.labels import Labels, axis_labels, class_labels
+from optdsl.expressions.labels import Labels, axis_labels, class_labels, entry_names
+from optdsl.operators.low_rank import LowRank
 from optdsl.status import Status
 
 _MAX_ENTRIES = 20  # of one variable
@@ -37,7 +38,10 @@ def report(result: Any) -> str:
     labels = axis_labels(result.model, values)
     scalars = [(name, value) for name, value in result.variables.items() if not np.ndim(value)]
     for name, value in result.variables.items():
-        if np.ndim(value):
+        if isinstance(value, LowRank):
+            leading = " ".join(f"{s:.6g}" for s in value.factors.s[:_MAX_ENTRIES])
+            lines += ["", f"{name}: {value} (--out saves its factors)", f"  singular values: {leading}"]
+        elif np.ndim(value):
             lines += ["", *_entries(name, value, labels[name])]
     if scalars:
         lines += ["", *(f"{name} = {value + 0:.6g}" for name, value in scalars)]
@@ -57,13 +61,7 @@ def _entries(name: str, value: Array, labels: tuple[Labels | None, ...]) -> Iter
         heading += f"; the {_MAX_ENTRIES} largest"
         chosen = chosen[np.argsort(-np.abs(entries[chosen]), kind="stable")[:_MAX_ENTRIES]]
     yield heading
-    places = []
-    for position in chosen:
-        index = np.unravel_index(position, value.shape)
-        place = ", ".join(
-            _shown(along[k]) if along else str(k) for along, k in zip(labels, index, strict=True)
-        )
-        places.append(place if any(labels) else f"{name}[{place}]")
+    places = [_shown(place) for place in entry_names(name, value.shape, labels, chosen)]
     width = max(map(len, places), default=0)
     for place, entry in zip(places, entries[chosen], strict=True):
         yield f"  {place:<{width}}  {entry: .6g}"

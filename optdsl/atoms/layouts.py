@@ -12,7 +12,7 @@ from optdsl.atoms.base import reduced_axes
 from optdsl.atoms.linear import Sum
 from optdsl.errors import ModelError, ShapeError
 from optdsl.expressions import Call, Expression, Function, Literal, Values, as_expression, builder
-from optdsl.expressions.arithmetic import MatMul
+from optdsl.expressions.arithmetic import Add, MatMul, Negate
 from optdsl.expressions.function import Rearranging
 from optdsl.expressions.indexing import Joining, hollow
 from optdsl.expressions.spelling import operands_of, scaled, spelling, unscaled
@@ -185,6 +185,17 @@ class LargeOuter(Function):
     def value(self, a: Any, b: Any) -> Matrix:
         left, right = (numeric(side).reshape(-1, 1) for side in (a, b))
         return Matrix(sp.csr_array((len(left), len(right))), left, right)
+
+
+@spelling(Add)
+def _off_the_diagonal(call: Call) -> Expression | None:
+    """X - diag(diag(X)) as a mask, so that a penalty on it stays one on entries."""
+    X, rest = call.operands
+    for function in (Negate, Diag, Diag):
+        if not isinstance(rest, Call) or rest.function is not function or rest.settings:
+            return None
+        (rest,) = rest.operands
+    return (1 - np.eye(X.shape[0])) * X if rest is X and X.ndim == 2 else None
 
 
 @builder("outer")

@@ -7,6 +7,8 @@ import math
 import numpy as np
 
 from optdsl.arrays import Array, Shape
+from optdsl.atoms.layouts import Trace, hstack, vstack
+from optdsl.atoms.lifting import Lifting
 from optdsl.atoms.linear import Sum
 from optdsl.atoms.powers import Square
 from optdsl.atoms.spectra import OfSymmetric, require_symmetric, symmetrised
@@ -37,6 +39,15 @@ class MatrixFraction(OfSymmetric):
             return np.sum(np.linalg.solve(np.linalg.cholesky(symmetrised(P)), x) ** 2)
         except np.linalg.LinAlgError:
             return np.float64(math.inf)
+
+    def epigraph(self, lift: Lifting, *operands: Expression) -> Expression:
+        """By Schur's complement, T ⪰ xᵀP⁻¹x just where [[P, x], [xᵀ, T]] is semidefinite."""
+        x, P = operands
+        x = x if x.ndim == 2 else x[:, None]
+        half = lift.variable((x.shape[1],) * 2)
+        T = half + half.T
+        lift.require(vstack(hstack(P, x), hstack(x.T, T)) >> 0)
+        return Trace.call(T)
 
 
 class Whitening(Function):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -20,10 +21,18 @@ _FAR = 2.0**100  # a multiple of the variables at which an affine map's offset i
 
 
 class Spectral(Proximal):
-    """A convex function of a matrix's spectrum. A subclass states it for the vector of those values."""
+    """A convex function of a matrix's spectrum. A subclass states it for the vector of those values.
+
+    A solver asks for the value of a prox, and a constraint for the prox of one matrix at several steps,
+    so the last decomposition is kept.
+    """
 
     is_log_barrier = False  # its Hessian is X⁻¹ ⊗ X⁻¹
     is_trace_norm = False  # it is the least of (‖A‖² + ‖B‖²)/2 over the factorisations X = ABᵀ
+
+    def __post_init__(self) -> None:
+        self._given: tuple[Array, Any] = (None, None)  # the last matrix, and its decomposition
+        self._made: tuple[Array, Array] = (None, None)  # its prox, and that one's spectrum
 
     def of_spectrum(self, values: Array) -> float:
         raise NotImplementedError
@@ -34,8 +43,23 @@ class Spectral(Proximal):
     def spectrum(self, t: Array) -> Array:
         raise NotImplementedError
 
+    def lifted_prox(self, t: Array, step: float) -> tuple[Array, Array]:
+        """The prox and its spectrum."""
+        raise NotImplementedError
+
     def value(self, t: Array) -> Array:
+        if np.array_equal(t, self._made[0]):
+            return np.float64(self.of_spectrum(self._made[1]))
         return np.float64(self.of_spectrum(self.spectrum(t)) if np.isfinite(t).all() else math.inf)
+
+    def prox(self, t: Array, step: float) -> Array:
+        if not np.isfinite(t).all():
+            return t
+        self._made = self.lifted_prox(t, step)
+        return self._made[0].copy()
+
+    def prox_seconds(self, shape: Shape) -> float:
+        return 3e-5 + math.prod(shape) * (6e-8 + 1e-10 * min(shape))
 
 
 class OfSingularValues(Spectral):
@@ -64,8 +88,13 @@ class OfSingularValues(Spectral):
         factors = self._svd.above(t, self.floor(step), error)
         return factors.with_values(self.spectrum_prox(factors.s, step))
 
-    def prox(self, t: Array, step: float) -> Array:
-        return self.factored_prox(t, step).dense() if np.isfinite(t).all() else t
+    def lifted_prox(self, t: Array, step: float) -> tuple[Array, Array]:
+        floor, factors = self._given[1] if np.array_equal(t, self._given[0]) else (math.inf, None)
+        if factors is None or (self.floor(step) < floor and len(factors.s) < min(t.shape)):
+            factors = self._svd.above(t, self.floor(step))
+            self._given = t.copy(), (self.floor(step), factors)
+        factors = factors.with_values(self.spectrum_prox(factors.s, step))
+        return factors.dense(), factors.s
 
 
 class OfSymmetric(Atom):
@@ -88,11 +117,10 @@ class OfEigenvalues(OfSymmetric, Spectral):
     def spectrum(self, t: Array) -> Array:
         return np.linalg.eigvalsh(symmetrised(t))
 
-    def prox(self, t: Array, step: float) -> Array:
-        if not np.isfinite(t).all():
-            return t
-        t = symmetrised(t)
-        values, vectors = np.linalg.eigh(t)
+    def lifted_prox(self, t: Array, step: float) -> tuple[Array, Array]:
+        if not np.array_equal(t := symmetrised(t), self._given[0]):
+            self._given = t, np.linalg.eigh(t)
+        values, vectors = self._given[1]
         new = self.spectrum_prox(values, step)
         # From whichever has the lower rank, the answer or its difference from t.
         is_near = np.count_nonzero(new != values) < np.count_nonzero(new) and (
@@ -101,7 +129,7 @@ class OfEigenvalues(OfSymmetric, Spectral):
         weights = new - values if is_near else new
         used = vectors[:, weights != 0]
         product = symmetrised((used * weights[weights != 0]) @ used.T)
-        return t + product if is_near else product
+        return t + product if is_near else product, new
 
 
 def symmetrised(square: Array) -> Array:

@@ -16,6 +16,7 @@ from optdsl.solvers.primal_dual import PrimalDual
 from optdsl.solvers.spectral.determinant import DeterminantNewton
 from optdsl.solvers.spectral.factored import LowRankCompletion
 from optdsl.solvers.spectral.splitting import LowRankSplitting
+from optdsl.solvers.thresholding import Thresholding
 
 SOLVERS: list[type[Solver]] = [
     PrimalDual,
@@ -30,6 +31,7 @@ SOLVERS: list[type[Solver]] = [
     PairDescent,
     KernelExpansion,
     Fista,
+    Thresholding,
     *MULTIPLIER_METHODS,
     InteriorPoint,
     Admm,

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,8 @@ from optdsl.data.images import IMAGE_SUFFIXES, write_image
 from optdsl.errors import DataError
 from optdsl.expressions import Model, Values
 from optdsl.expressions.labels import Labels, axis_labels, class_labels
+from optdsl.operators.low_rank import LowRank
+from optdsl.operators.singular import Factors
 from optdsl.result import Result
 
 FORMAT, VERSION = "optdsl-result", 1
@@ -76,12 +78,35 @@ def to_json(value: Any) -> str:
 
 
 def result_json(result: Result) -> str:
-    arrays: dict[str, Any] = {"variables": result.variables, "duals": _duals(result)}
+    arrays: dict[str, Any] = {"variables": _arrays(result), "duals": _duals(result)}
     complex_names = {
         kind: [str(name) for name, value in named.items() if np.iscomplexobj(value)]
         for kind, named in arrays.items()
     }
     return to_json(summary(result) | arrays | {"complex": complex_names})
+
+
+def _arrays(result: Result) -> dict[str, Array]:
+    """The variables. One that is held as factors is saved as name.U, name.s and name.Vt."""
+    arrays: dict[str, Array] = {}
+    for name, value in result.variables.items():
+        if isinstance(value, LowRank):
+            arrays |= {f"{name}.{part}": array for part, array in value.factors._asdict().items()}
+        else:
+            arrays[name] = value
+    return arrays
+
+
+def _with_factors_joined(saved: Saved) -> Saved:
+    arrays = saved.variables
+    for name in [key.removesuffix(".Vt") for key in arrays if key.endswith(".Vt")]:
+        if len(arrays[f"{name}.s"]):
+            arrays[name] = LowRank(Factors(*(arrays.pop(f"{name}.{part}") for part in Factors._fields)))
+        else:  # of rank 0, whose shape not every format keeps
+            arrays[name] = np.float64(0)
+            for part in Factors._fields:
+                del arrays[f"{name}.{part}"]
+    return saved
 
 
 def _duals(result: Result) -> dict[str, Array]:
@@ -127,9 +152,13 @@ def _read_json(path: Path) -> Saved:
 
 def _write_npz(result: Result, path: Path) -> None:
     duals = {f"{_DUAL}{name}": value for name, value in _duals(result).items()}
+    write_archive(_arrays(result) | duals, summary(result), path)
+
+
+def write_archive(arrays: dict[str, Array], record: dict[str, Any], path: Path) -> None:
     # Not numpy.savez, whose own arguments would clash with a variable named `file`.
     with zipfile.ZipFile(path, "w") as archive:
-        for name, value in (result.variables | duals | {_SUMMARY: to_json(summary(result))}).items():
+        for name, value in (arrays | {_SUMMARY: to_json(record)}).items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, np.asarray(value), allow_pickle=False)
 
@@ -146,23 +175,27 @@ def _axis_columns(stem: str, axes: int) -> list[str]:
     return [stem, *(f"{stem}_{axis}" for axis in range(2, axes + 1))]
 
 
-def _as_text(cell: str) -> str:
+def as_text(cell: str) -> str:
     """A spreadsheet shows a cell that starts with an apostrophe, and never computes it."""
     return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
 
 
 def _write_csv(result: Result, path: Path) -> None:
     labels = axis_labels(result.model, Values(result.given, result.seed))
-    axes = max(1, *map(np.ndim, result.variables.values()))
-    parts = ["value", "imaginary"][: 1 + any(map(np.iscomplexobj, result.variables.values()))]
+    variables = _arrays(result)
+    for name in result.variables.keys() - variables.keys():
+        rows, columns = labels[name]
+        labels |= {f"{name}.U": (rows, None), f"{name}.s": (None,), f"{name}.Vt": (None, columns)}
+    axes = max(1, *map(np.ndim, variables.values()))
+    parts = ["value", "imaginary"][: 1 + any(map(np.iscomplexobj, variables.values()))]
     ending = [str(result.status), f"{FORMAT} {VERSION}"]
     with path.open("w", encoding="utf-8", newline="") as file:
         table = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         places = [*_axis_columns("index", axes), *_axis_columns("label", axes)]
         table.writerow(["variable", *places, *parts, "status", "format"])
-        for name, value in result.variables.items():
-            shown, blank = _as_text(name), [""] * (axes - np.ndim(value))
-            texts = [along and [_as_text(label) for label in along] for along in labels[name]]
+        for name, value in variables.items():
+            shown, blank = as_text(name), [""] * (axes - np.ndim(value))
+            texts = [along and [as_text(label) for label in along] for along in labels[name]]
             for index, entry in zip(np.ndindex(np.shape(value)), np.ravel(value).tolist(), strict=True):
                 named = [along[k] if along else "" for along, k in zip(texts, index, strict=True)]
                 numbers = [entry.real, entry.imag][: len(parts)]
@@ -219,7 +252,7 @@ _FORMATS: dict[str, tuple[Callable[[Result, Path], None], Callable[[Path], Saved
 }
 
 
-def _suffix(path: FilePath) -> str:
+def result_suffix(path: FilePath) -> str:
     suffix = Path(path).suffix.lower()
     if suffix not in _FORMATS:
         raise DataError(f"{path} does not end in a result's suffix", f"use one of {', '.join(_FORMATS)}")
@@ -230,10 +263,13 @@ class _Rehearsed(Exception):
     pass
 
 
-def check_destination(path: FilePath, inputs: Iterable[FilePath] = ()) -> None:
+def check_destination(path: FilePath, inputs: Iterable[FilePath] = (), suffixes: Sequence[str] = ()) -> None:
     """Raise now what `save` would raise after the solve, and refuse to replace one of its `inputs`."""
     if not _is_image(path):
-        _suffix(path)
+        if not suffixes:
+        result_suffix(path)
+    elif Path(path).suffix.lower() not in suffixes:
+        raise DataError(f"cannot write {path} in that format", f"end its name in one of {', '.join(suffixes)}")
     for source in inputs:
         with suppress(OSError):
             if os.path.samefile(os.path.expanduser(path), os.path.expanduser(source)):
@@ -267,15 +303,15 @@ def save(result: Result, path: FilePath) -> None:
         pixels = np.asarray(result[_picture_of(result.model)])
         write_image(path, np.abs(pixels) if np.iscomplexobj(pixels) else pixels)
         return
-    write = _FORMATS[_suffix(path)][0]
+    write = _FORMATS[result_suffix(path)][0]
     with write_atomically(path) as draft:
         write(result, draft)
 
 
 def load_result(path: FilePath) -> Saved:
-    read = _FORMATS[_suffix(path)][1]
+    read = _FORMATS[result_suffix(path)][1]
     try:
-        return read(Path(os.path.expanduser(path)))
+        return _with_factors_joined(read(Path(os.path.expanduser(path))))
     except DataError:
         raise
     except OSError as error:
