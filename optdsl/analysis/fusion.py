@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from optdsl.analysis.picture import Picture
+from optdsl.analysis.picture import Edges
 from optdsl.analysis.separable import Separable
 from optdsl.arrays import Array, compact, is_scalar
 from optdsl.atoms import Opposite
@@ -165,10 +166,12 @@ def moreau_values(fields: Any, k: int, a: float, b: float, p: float, q: float, s
 
 
 class Fused:
-    """The fields of a picture's costs, with `pixels` as the pixels' own, and what fills the slots for them."""
+    """The fields of the pixels' and edges' costs, and what fills the slots for them."""
 
-    def __init__(self, picture: Picture, pixels: Separable) -> None:
-        edges, cost = picture.edges, next(iter(pixels.entry_costs), None)
+    def __init__(
+        self, pixels: Separable, edges: Edges, to_lines: Callable[[Array], Array] = np.asarray
+    ) -> None:
+        cost = next(iter(pixels.entry_costs), None)
         is_cone = edges.atom is not None and edges.atom.degree == 1
         slope = float(edges.atom.value(1.0)) if edges.atom is not None and is_cone else 1.0
         sign = -1 if cost and isinstance(cost.atom, Opposite) else 1
@@ -177,9 +180,7 @@ class Fused:
         fields += [cost.weights, cost.scale, cost.shift] if cost else [0.0, 1.0, 0.0]
         fields += [slope * edges.down, slope * edges.across, edges.scale]
         fields += [setting for atom in atoms if atom for setting in atom.settings().values()]
-        self._fields = [
-            field if is_scalar(field) else picture.to_lines(field) for field in map(compact, fields)
-        ]
+        self._fields = [field if is_scalar(field) else to_lines(field) for field in map(compact, fields)]
         varying = tuple(not is_scalar(field) for field in self._fields)
         steps = (cone_step, cone_values) if is_cone else (moreau_step, moreau_values)
         step, values = steps if edges.atom else (norm_step, norm_values)

@@ -56,11 +56,17 @@ class Groups:
     def are_disjoint(self) -> bool:
         return np.bincount(self.members).max(initial=0) <= 1
 
+    @cached_property
+    def are_pairs(self) -> bool:
+        return bool(np.all(self.sizes == 2))
+
     def sums(self, values: Array) -> Array:
         return self.reduce(np.add, values)
 
     def reduce(self, ufunc: np.ufunc, values: Array) -> Array:
         """An empty group gives 0."""
+        if self.are_pairs:  # as complex numbers are; reduceat is slow on short groups
+            return ufunc(values[::2], values[1::2]).astype(float, copy=False)
         filled = self.sizes > 0
         result = np.zeros((len(self), *values.shape[1:]))
         result[filled] = ufunc.reduceat(values, self.starts[:-1][filled])

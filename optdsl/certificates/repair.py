@@ -10,6 +10,7 @@ from optdsl.analysis import Curvatures
 from optdsl.analysis.hessian import Factorization, hessian
 from optdsl.arrays import Array, norm, spread
 from optdsl.operators import Operator
+from optdsl.operators.spectra import gram_spectrum
 
 _DIRECT_WORK = 5e10  # multiply-adds; a larger system goes to conjugate gradients
 _RANK_CUTOFF = 1e-12
@@ -68,5 +69,8 @@ def _conjugate_gradients(
         return units * design.adjoint(curvatures.apply(design.apply(full)))[index]
 
     system = LinearOperator((len(index),) * 2, product, dtype=float)
-    solution, _ = cg(system, units * pull, rtol=1e-5, maxiter=500)
+    is_whole = len(index) == len(full) and not curvatures.coupled
+    spectrum = gram_spectrum(design, curvatures.diagonal) if is_whole else None
+    near = spectrum and LinearOperator(system.shape, lambda r: spectrum.solve(r / units) / units, dtype=float)
+    solution, _ = cg(system, units * pull, rtol=1e-5, maxiter=500, M=near)
     return units * np.nan_to_num(solution, posinf=0, neginf=0), False

@@ -52,6 +52,10 @@ class Filtering(Solver):
         hessian, near = (LinearOperator((len(x),) * 2, f, dtype=float) for f in (product, spectrum.solve))
         for iteration in range(1, self.max_iter):
             pull = -point.gradient - penalty.entry_slopes(point.x)[0]
-            step = spectrum.solve(pull) if spectrum.exact else cg(hessian, pull, rtol=1e-8, maxiter=_STEPS, M=near)[0]
+            step = (
+                spectrum.solve(pull)
+                if spectrum.exact
+                else cg(hessian, pull, rtol=1e-8, maxiter=_STEPS, M=near)[0]
+            )
             point = Point(smooth, point.x + np.nan_to_num(step))
             yield Step(iteration, point.x, certifier.check(point, final=True))

@@ -62,6 +62,10 @@ class Transforms(ConjugateGradients):
         if self._is_exact:
             return self._preconditioned(b)
         start = np.zeros(self.width) if self._previous is None else self._previous
-        system, near = (LinearOperator((self.width,) * 2, f, dtype=float) for f in (self._product, self._preconditioned))
-        self._previous = start + cg(system, b - self._product(start), rtol=self.accuracy, maxiter=200, M=near)[0]
+        system, near = (
+            LinearOperator((self.width,) * 2, f, dtype=float) for f in (self._product, self._preconditioned)
+        )
+        self._previous = (
+            start + cg(system, b - self._product(start), rtol=self.accuracy, maxiter=200, M=near)[0]
+        )
         return self._previous

@@ -64,7 +64,7 @@ class PrimalDual(Solver):
 
     @cached_property
     def fused(self) -> Fused:
-        return Fused(self.picture, self.picture.pixels)
+        return Fused(self.picture.pixels, self.picture.edges, self.picture.to_lines)
 
     @cached_property
     def stepped(self) -> Fused:
@@ -72,7 +72,7 @@ class PrimalDual(Solver):
         if not self.picture.smooth.losses:
             return self.fused
         changing = np.arange(self.picture.pixels.size, dtype=float)
-        return Fused(self.picture, replace(self.picture.pixels, centre=changing))
+        return Fused(replace(self.picture.pixels, centre=changing), self.picture.edges, self.picture.to_lines)
 
     def programs(self) -> list[Program]:
         return [program(self.picture, self.stepped), gap_program(self.picture, self.fused)]
