@@ -58,7 +58,9 @@ class Standardize(Learning):
             raise ShapeError(f"{x.words()} and {like.words()} have different numbers of columns")
         return x.shape
 
-    def learn(self, x: Any) -> Moments:
+    @staticmethod
+    def summary(x: Any) -> tuple[int, Array, Array, Array, Array]:
+        """The count of rows, and each column's mean, squared deviations, whether it varies, and one entry."""
         x = _stored_numbers(x)
         rows = x.shape[0]
         if isinstance(x, np.ndarray):
@@ -76,6 +78,13 @@ class Standardize(Learning):
             squares = (rows - np.bincount(listed.col, None, x.shape[1])) * mean**2
             squares += np.bincount(listed.col, (listed.data - mean[listed.col]) ** 2, x.shape[1])
             varies = (x.entries.max(axis=0).toarray() != x.entries.min(axis=0).toarray()).ravel()
+        return rows, mean, squares, varies, x[0] if isinstance(x, np.ndarray) else x.rows(slice(1)).to_dense()[0]
+
+    def merged(self, summaries: list[Any]) -> Moments:
+        counts, means, squares, varies, entries = map(np.array, zip(*summaries, strict=True))
+        rows, varies = counts.sum(), varies.any(axis=0) | (entries != entries[0]).any(axis=0)
+        mean = means[0] + counts @ (means - means[0]) / rows
+        squares = squares.sum(axis=0) + counts @ (means - mean) ** 2
         if not np.isfinite(squares).all():
             raise DataError("a column to standardize holds an infinite or huge value", "correct or drop it")
         return Moments(mean, np.where(varies & (squares > 0), np.sqrt((rows - 1) / squares), 0.0))
@@ -109,8 +118,12 @@ class Encoding(Learning):
     def shape(cls, x: Expression, like: Expression | None = None) -> Shape:
         return x.shape[:1] if x.shape[1:] == (1,) else x.shape
 
-    def learn(self, x: Any) -> Array:
+    @staticmethod
+    def summary(x: Any) -> Array:
         return np.unique(_labels(x))
+
+    def merged(self, summaries: list[Any]) -> Array:
+        return summaries[0] if len(summaries) == 1 else np.unique(np.concatenate(summaries))
 
     def places(self, x: Any) -> Array:
         labels = _labels(x)
@@ -138,8 +151,8 @@ class Signs(Encoding):
 
     name = "signs"
 
-    def learn(self, x: Any) -> Array:
-        labels = super().learn(x)
+    def merged(self, summaries: list[Any]) -> Array:
+        labels = super().merged(summaries)
         if len(labels) != 2:
             shown = ", ".join(map(repr, labels[:5].tolist())) + ", ..." * (len(labels) > 5)
             hint = "use onehot for more classes, or signs(y == label) for one against the rest"

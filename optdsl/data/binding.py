@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from optdsl.data.frames import NUMERIC_KINDS, from_objects, from_pandas, from_polars, is_instance
+from optdsl.data.sharded import DaskRows, Sharded
 from optdsl.data.table import Table
 from optdsl.errors import DataError
 
@@ -21,7 +22,7 @@ def as_data(source: object) -> Any:
     """
     if isinstance(source, np.ndarray | np.generic | int | float | complex | str):
         return _as_array(source)
-    if isinstance(source, Table) or is_instance(source, "scipy.sparse.linalg", "LinearOperator"):
+    if isinstance(source, Table | Sharded) or is_instance(source, "scipy.sparse.linalg", "LinearOperator"):
         return source
     if is_instance(source, "scipy.sparse", "sparray") or is_instance(source, "scipy.sparse", "spmatrix"):
         from optdsl.data.sparse import as_compressed
@@ -33,6 +34,10 @@ def as_data(source: object) -> Any:
         if is_instance(source, library, "Series"):
             table = convert(source.to_frame(), "the series")  # type: ignore[attr-defined]
             return table.column(table.names[0])
+    if is_instance(source, "dask.array", "Array") and source.ndim:  # type: ignore[attr-defined]
+        return DaskRows.of(source)
+    if is_instance(source, "dask.dataframe", "DataFrame") or is_instance(source, "dask.dataframe", "Series"):
+        raise DataError("a Dask frame does not know its rows", "bind its .to_dask_array(lengths=True)")
     if is_instance(source, "polars", "LazyFrame"):
         raise DataError("a LazyFrame holds no data yet", "bind its .collect()")
     if isinstance(source, os.PathLike):

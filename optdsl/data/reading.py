@@ -27,10 +27,15 @@ def read(path: str | os.PathLike[str], width: int | None = None) -> Any:
     """An ndarray, a sparse array, a Table, a dict of named arrays (.npz, .mat), or Labelled (LIBSVM).
 
     `width` states a LIBSVM file's number of features, for a file that never uses the last ones.
+    A pattern gives the same kinds, with Sharded in place of each array or table.
     """
     source = os.fspath(path)
     if width is not None and not (isinstance(width, Real) and 0 < width < 2**62 and width % 1 == 0):
         raise DataError(f"the width of {source} is {width}", "state its number of features, a whole number")
+    if re.search(r"[*?]|\[.+\]", source) and not os.path.exists(os.path.expanduser(source)):
+        from optdsl.data.patterns import read_pattern
+
+        return read_pattern(source, None if width is None else int(width))
     try:
         with opened(Path(os.path.expanduser(source))) as (stream, suffix):
             return _read_stream(stream, suffix, source, None if width is None else int(width))

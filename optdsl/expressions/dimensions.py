@@ -28,7 +28,7 @@ class Dimensions:
         roots = [*roots, *(side for pair in pairs for side in pair)]
         self.nodes = list(walk(roots, lambda node: not isinstance(node, Parameter)))
         self._parent: dict[Key, Key] = {}
-        groups = [group for node in self.nodes if isinstance(node, Call) for group in _groups(node)]
+        groups = [group for node in self.nodes if isinstance(node, Call) for group in axis_groups(node)]
         for (first, axis), *others in [*groups, *(group for pair in pairs for group in aligned_axes(*pair))]:
             for other, its_axis in others:
                 if other.shape[its_axis] == first.shape[axis]:
@@ -49,7 +49,7 @@ class Dimensions:
         return found
 
 
-def _groups(call: Call) -> Iterator[list[Axis]]:
+def axis_groups(call: Call) -> Iterator[list[Axis]]:
     if not call.operands or not any(arg.ndim for arg in call.args):
         return
     name, first = call.function.name, call.operands[0]

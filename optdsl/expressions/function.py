@@ -12,7 +12,7 @@ from optdsl.arrays import Array, Shape, spread, times
 from optdsl.errors import ModelError, ShapeError, did_you_mean
 from optdsl.expressions.graph import FUNCTIONS, MAX_ENTRIES, Call, Expression, Literal, as_expression
 from optdsl.expressions.traits import Curvature, Sign
-from optdsl.expressions.values import Values, whole_numbers
+from optdsl.expressions.values import Deferred, Values, whole_numbers
 from optdsl.operators import Operator, Selection
 
 Builder = TypeVar("Builder", bound=Callable[..., Expression])
@@ -194,9 +194,18 @@ class Learning(Function):
         return cls(values.stored(call.settings.get("like", call.operands[0])))
 
     def __post_init__(self) -> None:
-        self.learned = self.learn(self.like)
+        self.learned = self.like.learned_by(self) if isinstance(self.like, Deferred) else self.learn(self.like)
 
     def learn(self, rows: Any) -> Any:
+        return self.merged([self.summary(rows)])
+
+    @staticmethod
+    def summary(rows: Any) -> Any:
+        """What one shard of the rows tells."""
+        raise NotImplementedError
+
+    def merged(self, summaries: list[Any]) -> Any:
+        """What all the rows teach."""
         raise NotImplementedError
 
 

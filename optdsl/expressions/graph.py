@@ -13,7 +13,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from optdsl.arrays import Array, Shape
-from optdsl.data import Table, as_data
+from optdsl.data import Sharded, Table, as_data
 from optdsl.errors import ModelError, ShapeError, Span
 from optdsl.expressions.deferring import defer_to
 
@@ -44,6 +44,7 @@ class Expression:
     is_constant = True
     is_affine = True
     is_complex = False
+    is_sharded = False  # of data whose rows are spread over files or a Dask array's blocks
     span: Span | None = None
 
     # NumPy and pandas hand their operators over to ours.
@@ -155,7 +156,8 @@ class Data(Expression):
     def __init__(self, source: Any, name: str | None = None, shape: Shape | None = None, psd: bool = False):
         self.source, self.name, self.psd = source, name, psd
         value = source if sp.issparse(source) else as_data(source)  # a solve checks the indices
-        self.columns = value.names if isinstance(value, Table) else None
+        self.columns = value.names if isinstance(value, Table | Sharded) else None
+        self.is_sharded = isinstance(value, Sharded)
         self.is_uneven = isinstance(value, list)  # groups of indices
         self.stored_shape: Shape = shape_of(value)
         self.shape = self.stored_shape if shape is None else shape

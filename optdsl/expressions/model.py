@@ -46,6 +46,10 @@ class Model:
     def largest_size(self) -> int:
         return max(node.size for node in self.nodes)
 
+    @cached_property
+    def is_sharded(self) -> bool:
+        return any(node.is_sharded for node in self.nodes)
+
     def __getstate__(self) -> dict[str, object]:
         """Arguments go first, so that pickling a long sum does not recurse."""
         return {"nodes": self.nodes} | vars(self)

@@ -38,7 +38,7 @@ class Predictor:
     def __init__(self, model: Model, fitted: Values, target: Expression, inputs: Mapping[str, Expression]):
         dimensions = Dimensions([target, model.objective], model.constraints)
         rows = {dimensions.of(node, 0) for node in inputs.values()}
-        self._inputs = {name: (_stub(node), _columns(fitted.stored(node))) for name, node in inputs.items()}
+        self._inputs = {name: (stand_in(node), _columns(fitted.stored(node))) for name, node in inputs.items()}
         self._fixed: list[tuple[Expression, Any]] = []
         self._filled: list[tuple[Expression, Call, list[bool]]] = []  # ones(m) and the like
         made: dict[int, Expression] = {id(node): self._inputs[name][0] for name, node in inputs.items()}
@@ -58,7 +58,7 @@ class Predictor:
             elif any(along_rows(node)):
                 if not isinstance(node, Call) or node.function.spelled not in ("ones", "zeros"):
                     raise _needs(target, node)
-                made[id(node)] = _stub(node)
+                made[id(node)] = stand_in(node)
                 self._filled.append((made[id(node)], node, along_rows(node)))
         if id(target) not in made:
             cause = f"{target.words()} does not depend on the rows of {', '.join(inputs)}"
@@ -78,7 +78,7 @@ class Predictor:
     def _frozen(self, node: Expression, fitted: Values) -> Expression:
         if isinstance(node, Literal):
             return node
-        self._fixed.append((_stub(node), copy(fitted.stored(node))))
+        self._fixed.append((stand_in(node), copy(fitted.stored(node))))
         return self._fixed[-1][0]
 
     def __call__(self, new: Mapping[str, Any]) -> Array:
@@ -106,7 +106,7 @@ class Predictor:
             raise ShapeError(f"this formula cannot take other rows: {error}", hint, self._root.span) from None
 
 
-def _stub(node: Expression) -> Expression:
+def stand_in(node: Expression) -> Expression:
     stub = Data(0.0, node.words())
     stub.shape, stub.is_constant, stub.is_complex = node.shape, node.is_constant, node.is_complex
     return stub

@@ -31,6 +31,15 @@ if TYPE_CHECKING:
     from optdsl.expressions.function import Function
 
 
+class Deferred:
+    """A value that stays on the shards of its rows, and so applies functions itself. See `spread`."""
+
+    after: Any  # (call, values) to the call's value
+    shape_after: Any
+    learned_by: Any
+    gathered: Any
+
+
 class Values:
     """One reading of the data. Each node is evaluated at most once.
 
@@ -69,6 +78,9 @@ class Values:
         values._functions, values._operators = self._functions, self._operators
         return values
 
+    def __contains__(self, node: Expression) -> bool:
+        return id(node) in self._known
+
     def stored(self, root: Expression) -> Any:
         """The value in its own form: an array of any type, a sparse matrix, a table, an operator or text."""
         known = self._known
@@ -101,9 +113,19 @@ class Values:
 
     def shape(self, call: Call) -> Shape:
         """The shape of a call that does not know it yet."""
-        return shape_of(self._apply(call))
+        deferred = self._deferred(call)
+        return shape_of(self.applied(call)) if deferred is None else deferred.shape_after(call, self)
 
-    def _apply(self, call: Call) -> Any:
+    def _deferred(self, call: Call) -> Deferred | None:
+        for arg in call.args:
+            if isinstance(value := self.stored(arg), Deferred):
+                return value
+        return None
+
+    def applied(self, call: Call) -> Any:
+        """The call's value, unchecked and not kept."""
+        if (deferred := self._deferred(call)) is not None:
+            return deferred.after(call, self)
         if call.function.keeps_zeros and sp.issparse(matrix := self.stored(call.operands[0])):
             entries = self.function(call).value(numeric(matrix.data))
             return type(matrix)((entries, matrix.indices, matrix.indptr), shape=matrix.shape)
@@ -123,7 +145,7 @@ class Values:
             return _read(node)
         if not isinstance(node, Call):
             raise ModelError(f"the variable {node} has no value here", "only data and params are known")
-        value = self._apply(node)
+        value = self.applied(node)
         if self.training is None and not isinstance(value, tuple) and shape_of(value) != node.shape:
             raise ShapeError(
                 f"{node.words()} had shape {node.shape} in the model, and now has {shape_of(value)}",
@@ -142,8 +164,16 @@ def _read(data: Data) -> Any:
     name = data.name or "an array"
     if shape_of(value) != data.stored_shape:
         raise ShapeError(f"{name} changed its shape to {shape_of(value)}", "build the model again")
-    if hasattr(value, "rmatvec"):
-        return MatrixFree(value)
+    if data.is_sharded:
+        from optdsl.expressions.spread import Spread
+
+        return Spread.of(data, value)
+    return MatrixFree(value) if hasattr(value, "rmatvec") else conformed(data, value)
+
+
+def conformed(data: Data, value: Any) -> Any:
+    """The value in the node's own shape, if it holds no NaN."""
+    name = data.name or "an array"
     if (place := _first_nan(value)) is not None:
         where = f" at index {list(place)}" if place else ""
         raise DataError(f"{name} holds NaN{where}", "fill in or drop the missing values")
@@ -175,6 +205,8 @@ def numeric(value: Any, node: Expression | None = None) -> Array:
     """A stored value as a dense array of float64 or complex128."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.char in "dD":
         return value
+    if isinstance(value, Deferred):
+        return numeric(value.gathered(), node)
     if sp.issparse(value) or isinstance(value, Operator):
         if math.prod(value.shape) > MAX_GENERATED or not getattr(value, "explicit", True):
             raise DataError(
