@@ -51,6 +51,13 @@ class Epigraph(NamedTuple):
     divisors: Affine | None = None
 
 
+def domain_of(term: Term) -> tuple[float, float]:
+    """An atom such as x³ is here only because its operand is known not to be negative."""
+    if not isinstance(term.atom, Elementwise):
+        return -np.inf, np.inf
+    return term.atom.domain if term.is_convex else (0.0, np.inf)
+
+
 def is_kinked(atom: Atom) -> bool:
     """Whether it is the larger of two lines through zero."""
     return isinstance(atom, Elementwise) and atom.degree == 1 and atom.arity == 1
@@ -82,7 +89,9 @@ class Lifted:
         self._convex: set[int] = set()  # calls that are convex only for the operands that they will meet
         self._give: tuple[Condition, Variable] | None = None
         self._origin: Origin = form.model.objective
-        self._add_costs(form.objective if objective else Total())
+        self._add_costs(form.objective)
+        if not objective:
+            self._keep_only_domains()
         for condition in form.conditions:
             self._origin = condition.origin
             if not condition.expression.is_constant:
@@ -136,6 +145,15 @@ class Lifted:
             else:
                 self._add_costs(self._expanded(*self._restated(term)))
 
+    def _keep_only_domains(self) -> None:
+        for term in self.objective.terms:
+            if (floor := domain_of(term)[0]) > -np.inf:
+                argument = term.argument.after(Selection(term.argument.size, None, -1.0))
+                self.limits.append(
+                    Limit(replace(argument, offset=argument.offset + floor), False, None, None)
+                )
+        self.objective = Total()
+
     def _terms(self, total: Total, add: Callable[[Total], None]) -> list[Term]:
         """A total's terms. Its formulas go to `add`, lifted by one level."""
         for formula in total.formulas:
@@ -164,9 +182,13 @@ class Lifted:
         if np.any(is_infinite):
             if not atom.even:
                 raise UnsupportedError(f"{term.origin.words()} has an infinite weight", "state a constraint")
-            self.limits.append(Limit(_rows(term.argument, np.flatnonzero(weights == np.inf)), True, None, None))
+            self.limits.append(
+                Limit(_rows(term.argument, np.flatnonzero(weights == np.inf)), True, None, None)
+            )
         kept = np.flatnonzero((weights > 0) & (weights < np.inf))
-        return [Term(atom.restricted(kept), _rows(term.argument, kept), weights[kept], term.origin)] * bool(len(kept))
+        return [Term(atom.restricted(kept), _rows(term.argument, kept), weights[kept], term.origin)] * bool(
+            len(kept)
+        )
 
     def _restated(self, term: Term) -> tuple[Expression, Array]:
         """An expression of simpler atoms, and weights that make it the term."""
@@ -188,7 +210,9 @@ class Lifted:
             self._add_matrix_cone(expression, condition.origin)
         elif expression.is_affine:
             is_equality = condition.relation == "=="
-            self.limits.append(Limit(self._read(expression), is_equality, condition, Selection(expression.size)))
+            self.limits.append(
+                Limit(self._read(expression), is_equality, condition, Selection(expression.size))
+            )
         else:
             # The dual is the rate of change with `give`, which is followed through the rules and then dropped.
             give = Variable(expression.shape, "give")
@@ -200,7 +224,9 @@ class Lifted:
         from optdsl.atoms.matrices import NegativeSemidefinite
 
         origin = self._origin if constraint is None else constraint
-        self.sets.append(Term(NegativeSemidefinite(), self._read(expression), 1.0, origin, shape=expression.shape))
+        self.sets.append(
+            Term(NegativeSemidefinite(), self._read(expression), 1.0, origin, shape=expression.shape)
+        )
 
     def _at_most(self, left: Expression, right: Expression) -> None:
         left, right = self._form.rewrite(left), self._form.rewrite(right)
@@ -208,7 +234,11 @@ class Lifted:
             for pair in pairs:
                 self._at_most(*pair)
         elif left.size == right.size == 1 and not left.is_affine:
-            self._add_limit(self._budget(self._expanded(left, 1.0), self._linearised(right)))
+            total = self._expanded(left, 1.0)
+            if self._give is not None and right is self._give[1] and _is_ball(total):
+                self._add_ball(total, right)
+            else:
+                self._add_limit(self._budget(total, self._linearised(right)))
         else:
             self._add_limit(self._linearised(left) - self._linearised(right))
 
@@ -233,6 +263,18 @@ class Lifted:
         if np.broadcast_shapes(call.shape, right.shape) != call.shape:
             return None
         return _branches_of(atom, right, call.operands, call.shape)
+
+    def _add_ball(self, total: Total, give: Expression) -> None:
+        """As a norm, a sum of squares is in the units of x."""
+        tails = []
+        for term in total.terms:
+            for squares in (
+                [term] if isinstance(term.atom, Elementwise) else self._expanded(*self._restated(term)).terms
+            ):
+                tails.append(self._standing_for(squares.argument) * np.sqrt(squares.weights))
+        listed, radius, size = FUNCTIONS["hstack"](tails), (-total.constant) ** 0.5, self.variable()
+        self.cones(listed, size, Groups.along(listed.shape, None))
+        self._add_limit(size - radius - give / (2 * radius))
 
     def _budget(self, total: Total, bound: Expression) -> Expression:
         """An affine expression that is at most 0 where the total is within `bound`; one variable a smooth sum."""
@@ -278,7 +320,9 @@ class Lifted:
                 continue
             assert isinstance(node, Call)
             if node.function.is_linear_in(node.operands):
-                result: Expression = Call(node.function, tuple(self._operands(node)), node.settings, node.shape)
+                result: Expression = Call(
+                    node.function, tuple(self._operands(node)), node.settings, node.shape
+                )
             else:
                 result = self._linearised(self._stated(node))
             known[id(node)] = (node, result)
@@ -302,10 +346,15 @@ class Lifted:
         argument, owner = self._read(operand), np.zeros(operand.size, dtype=np.intp)
         if isinstance(atom, Elementwise):
             atom, owner = atom.flattened(call.shape), np.arange(call.size)
-            atom, argument = atom if is_convex else Opposite(atom), argument.after(broadcasting(operand.shape, call.shape))
+            atom, argument = (
+                atom if is_convex else Opposite(atom),
+                argument.after(broadcasting(operand.shape, call.shape)),
+            )
         elif not is_convex:
             atom = atom.opposite()
-        if not isinstance(atom, Elementwise) and not (isinstance(atom, Coupled | Proximal) and call.size == 1):
+        if not isinstance(atom, Elementwise) and not (
+            isinstance(atom, Coupled | Proximal) and call.size == 1
+        ):
             raise UnsupportedError(f"{call.words()} has no epigraph that a solver could use", span=call.span)
         weight = 1.0
         if isinstance(atom, Coupled):
@@ -338,6 +387,16 @@ def _is_simple(term: Term) -> bool:
     return is_kinked(term.atom) or term.atom.quadratic
 
 
+def _is_ball(total: Total) -> bool:
+    are_squares = all(term.atom.quadratic and np.all(np.isfinite(term.weights)) for term in total.terms)
+    return (
+        are_squares
+        and bool(total.terms)
+        and not (total.linear or total.formulas)
+        and -np.inf < total.constant < 0
+    )
+
+
 def _is_whole(term: Term) -> bool:
     return not isinstance(term.atom, Elementwise | Norm)
 
@@ -347,12 +406,19 @@ def _rows(affine: Affine, index: Array) -> Affine:
 
 
 def _weighted(weights: Array, values: Expression) -> Expression:
-    return FUNCTIONS["sum"](values * (float(weights) if is_scalar(weights) else weights.reshape(values.shape)))
+    return FUNCTIONS["sum"](
+        values * (float(weights) if is_scalar(weights) else weights.reshape(values.shape))
+    )
 
 
-def _branches_of(atom: Atom, bound: Expression, operands: Array, shape: Shape) -> list[tuple[Expression, Expression]]:
+def _branches_of(
+    atom: Atom, bound: Expression, operands: Array, shape: Shape
+) -> list[tuple[Expression, Expression]]:
     if not is_kinked(atom):
         return atom.at_most(bound, *operands)
     (operand,) = operands
     # A slope of 0 drops the operand, whose curvature may not suit that side.
-    return [(operand * slope if np.any(slope) else FUNCTIONS["+"](np.zeros(shape), 0), bound) for slope in atom.slope_range]
+    return [
+        (operand * slope if np.any(slope) else FUNCTIONS["+"](np.zeros(shape), 0), bound)
+        for slope in atom.slope_range
+    ]

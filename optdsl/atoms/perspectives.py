@@ -120,7 +120,9 @@ def _over_a_constant(call: Call) -> Expression | None:
     if not b.is_constant:
         return None
     if not np.all(Values().numeric(b) > 0):
-        raise DataError(f"quad_over_lin divides by {b.words()}, which is not positive", "give a number above 0")
+        raise DataError(
+            f"quad_over_lin divides by {b.words()}, which is not positive", "give a number above 0"
+        )
     return SumSq.call(a) / Sum.call(b)
 
 

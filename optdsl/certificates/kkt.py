@@ -8,6 +8,7 @@ evaluated on the user's own model.
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -15,7 +16,8 @@ import numpy as np
 
 from optdsl.analysis.normal_form import Condition, summands
 from optdsl.analysis.split import LimitRows, Split
-from optdsl.arrays import EPSILON, Array, norm
+from optdsl.analysis.split.form import term_values
+from optdsl.arrays import EPSILON, Array, norm, times
 from optdsl.certificates.verdict import NONE, RESIDUALS, Verdict, relative
 from optdsl.expressions import Constraint, Values
 from optdsl.status import Status
@@ -39,7 +41,9 @@ class Lagrangian:
         self.split, self.x, self.u = split, evidence.x, split.entries(evidence.x)
         low, high, u = split.low, split.high, self.u
         y = np.clip(evidence.y, *split.dual_range)
-        touching = np.clip(np.where(y > high, np.inf, np.where(y < low, -np.inf, split.knot)), split.lower, split.upper)
+        touching = np.clip(
+            np.where(y > high, np.inf, np.where(y < low, -np.inf, split.knot)), split.lower, split.upper
+        )
         beyond = touching - split.knot
         parts = np.maximum(low * beyond, high * beyond) + y * (u - touching)
         for rows in split.owned_rows():
@@ -90,7 +94,9 @@ class Lagrangian:
         sizes = self.sizes + np.abs(split.centre) + np.abs(split.knot) + np.abs(split.offset)
         slopes = np.abs(self.total) + (split.high - split.low) * (np.abs(self.u - split.knot) <= 1e-9 * sizes)
         own = np.abs(self.x) @ (np.abs(split.linear) + self.quadratic_sizes)
-        return float(_ROUNDING * (slopes @ sizes + own + abs(split.constant) + _ROUNDING * (split.ridge @ sizes**2)))
+        return float(
+            _ROUNDING * (slopes @ sizes + own + abs(split.constant) + _ROUNDING * (split.ridge @ sizes**2))
+        )
 
     def ignores_a_slope(self, tol: float) -> bool:
         """Whether some linear cost, however small, has nothing to balance it."""
@@ -108,22 +114,47 @@ class ResidualCertifier:
     def __init__(self, split: Split, tol: float) -> None:
         self.split, self.form, self.tol = split, split.form, tol
         self._summands = [self.form.rewrite(part) for part in summands(self.form.model.objective)]
+        self._has_walls = any(np.isinf(term.weights).any() for term in self.form.objective.terms)
 
     def glance(self, point: Array) -> Verdict:
         """Only the objective, for a point that is not expected to be optimal."""
-        return Verdict(self.objective(self.values_at(point)), residual=math.inf if self.form.conditions else 0.0)
+        return Verdict(
+            self.objective(point, self.values_at(point)), residual=math.inf if self.form.conditions else 0.0
+        )
 
     def values_at(self, point: Array) -> Values:
         unpacked = self.form.layout.unpack(point)
         return self.form.values.at((v, unpacked[v.name]) for v in self.form.model.variables)
 
-    def objective(self, values: Values) -> float:
-        total = self.form.sense * sum(float(np.sum(values.numeric(part))) for part in self._summands)
+    def objective(self, point: Array, values: Values) -> float:
+        if self._has_walls:
+            total = self._finite_part(point[: self.form.layout.size], values)
+        else:
+            total = self.form.sense * sum(float(np.sum(values.numeric(part))) for part in self._summands)
         return total if total == total else math.inf
 
+    def _finite_part(self, x: Array, values: Values) -> float:
+        """An infinite weight states a constraint, which `violation` checks."""
+        parts, layout = self.form.objective, self.form.layout
+        total = parts.constant + sum(
+            np.sum(f.weights * np.ravel(values.numeric(f.expression))) for f in parts.formulas
+        )
+        total += sum(np.sum(part.weights * part.argument.operator(layout).apply(x)) for part in parts.linear)
+        for term in parts.terms:
+            t = term.argument.operator(layout).apply(x) + term.argument.offset
+            each = term_values(
+                replace(term, weights=1.0), t if term.groups is None else t[term.groups.members]
+            )
+            total += np.sum(times(np.where(np.isinf(term.weights), 0.0, term.weights), each))
+        return float(total)
+
     def check(self, evidence: Evidence) -> Verdict:
-        split, lagrangian, values = self.split, Lagrangian(self.split, evidence), self.values_at(evidence.point)
-        objective = self.objective(values)
+        split, lagrangian, values = (
+            self.split,
+            Lagrangian(self.split, evidence),
+            self.values_at(evidence.point),
+        )
+        objective = self.objective(evidence.point, values)
         if not math.isfinite(objective + lagrangian.value):
             return Verdict(objective, residual=math.inf)
         residual, bought = self.violation(lagrangian, values)
@@ -139,6 +170,12 @@ class ResidualCertifier:
     def violation(self, lagrangian: Lagrangian, values: Values) -> tuple[float, float]:
         """The worst relative violation, and what all of them are worth to the objective."""
         worst, bought, sizes, duals = 0.0, 0.0, None, None
+        if self._has_walls:
+            u, split = lagrangian.u, self.split
+            outside = np.abs(u - np.clip(u, split.lower, split.upper))
+            worst = float(
+                np.max(outside / (lagrangian.sizes + lagrangian.typical), where=outside > 0, initial=0)
+            )
         for condition in self.form.conditions:
             if condition.expression.is_constant:
                 continue
@@ -156,7 +193,9 @@ class ResidualCertifier:
             if condition.relation == "<<":
                 dual = np.trace(dual.reshape(condition.expression.shape))  # type: ignore[union-attr]
             bought += float(np.sum(np.abs(dual) * excess))
-            worst = max(worst, float(np.max(excess / self._term_sizes(condition, sizes), where=excess > 0, initial=0)))
+            worst = max(
+                worst, float(np.max(excess / self._term_sizes(condition, sizes), where=excess > 0, initial=0))
+            )
         return worst, bought
 
     def _term_sizes(self, condition: Condition, sizes: Array) -> Array:
@@ -168,7 +207,9 @@ class ResidualCertifier:
             assert rows.limit.give is not None
             offset = np.abs(np.nan_to_num(rows.limit.argument.offset, posinf=0, neginf=0))
             total += rows.limit.give.adjoint(np.abs(rows.scale) * sizes[rows.index] + offset)
-            count += rows.limit.give.adjoint(np.ones(len(rows.index))) if not condition.expression.is_affine else 1
+            count += (
+                rows.limit.give.adjoint(np.ones(len(rows.index))) if not condition.expression.is_affine else 1
+            )
         # Rows of a maximum share its size; a row that was divided by a factor regains it.
         rate = sum(rows.limit.give.column_squares() for rows in self._limits.get(condition.origin, ()))  # type: ignore[union-attr]
         return total / (count if condition.expression.is_affine else rate)
@@ -206,7 +247,7 @@ class ResidualCertifier:
     def is_feasible(self, evidence: Evidence) -> bool:
         values = self.values_at(evidence.point)
         is_within = self.violation(Lagrangian(self.split, evidence), values)[0] <= self.tol
-        return is_within and math.isfinite(self.objective(values))
+        return is_within and math.isfinite(self.objective(evidence.point, values))
 
     def conflict(self, evidence: Evidence) -> list[Constraint] | None:
         """If the multipliers prove that no point is feasible: the constraints in that proof, the weightiest first."""
@@ -216,11 +257,15 @@ class ResidualCertifier:
         sizes = lagrangian.sizes + self.split.units.entries
         duals = self.duals(lagrangian.y)
         weights = {
-            condition.origin: float(np.nansum(np.abs(duals[condition.origin]) * self._term_sizes(condition, sizes)))
+            condition.origin: float(
+                np.nansum(np.abs(duals[condition.origin]) * self._term_sizes(condition, sizes))
+            )
             for condition in self.form.conditions
             if condition.origin in duals
         }
-        return sorted((origin for origin in weights if weights[origin] > 0), key=lambda origin: -weights[origin])
+        return sorted(
+            (origin for origin in weights if weights[origin] > 0), key=lambda origin: -weights[origin]
+        )
 
 
 def crossed_bounds(split: Split) -> list[Constraint] | None:

@@ -6,13 +6,14 @@ import math
 
 import numpy as np
 
+from optdsl.analysis.lifting import domain_of
 from optdsl.analysis.normal_form import Term
 from optdsl.analysis.split import EpigraphRows, Split
-from optdsl.analysis.split.form import domain_of
 from optdsl.arrays import Array, norm, times
 from optdsl.atoms import Coupled, Elementwise, Norm
 
 _STILL = 1e-9  # a row that moves by less than this share of its terms does not move
+_MOST_VARIABLES = 10
 _FAR = 2.0**60
 
 
@@ -21,9 +22,19 @@ def find_ray(split: Split, guess: Array) -> Array | None:
     scaled = np.abs(guess / split.units.entries[: split.width])
     if not 0 < (largest := scaled.max(initial=0)) < math.inf:
         return None
+    places = list(split.form.layout.slices.values())[:_MOST_VARIABLES]
     for share in (1e-7, 1e-3):
         if _falls(split, direction := np.where(scaled > share * largest, guess / largest, 0.0)):
+            for place in places:  # leave out the variables that only come along
+                fewer = direction.copy()
+                fewer[place] = 0
+                direction = fewer if _falls(split, fewer) else direction
             return direction
+    for place in places if split.has_asymptotes else ():
+        alone = np.zeros_like(guess)
+        alone[place] = guess[place] / largest
+        if _falls(split, alone):
+            return alone
     return None
 
 
@@ -63,7 +74,9 @@ def _far_slopes(term: Term, t: Array) -> tuple[Array, bool]:
     atom = term.atom
     if isinstance(atom, Elementwise):
         (low, high), (least, most) = atom.slope_range, domain_of(term)
-        rates = np.where(t > 0, high if most == math.inf else math.inf, low if least == -math.inf else -math.inf)
+        rates = np.where(
+            t > 0, high if most == math.inf else math.inf, low if least == -math.inf else -math.inf
+        )
         return term.weights * times(rates, t), bool(atom.strictly_convex and t.any())
     if isinstance(atom, Norm):
         assert term.groups is not None

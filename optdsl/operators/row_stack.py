@@ -117,7 +117,9 @@ class RowStack:
     @cached_property
     def squared(self) -> RowStack:
         """The formed parts, with each entry squared."""
-        sparse = sp.csr_array((self.sparse.data**2, self.sparse.indices, self.sparse.indptr), shape=self.shape)
+        sparse = sp.csr_array(
+            (self.sparse.data**2, self.sparse.indices, self.sparse.indptr), shape=self.shape
+        )
         return RowStack(sparse, self.dense and self.dense._replace(entries=self.dense.entries**2))
 
     def row_squares(self, weights: Array) -> Array:
@@ -155,6 +157,23 @@ class RowStack:
                 gram[columns] += crossed.T
         return gram
 
+    def outer_gram(self, weights: Array) -> Array:
+        """A diag(weights) Aᵀ of the formed parts, as a dense array. It reads only the columns that have weight."""
+        used = np.flatnonzero(weights)
+        columns = self._by_columns[used]
+        if sp.issparse(columns):
+            return storage.gram(columns, weights[used])
+        columns *= np.sqrt(weights[used])[:, None]
+        return columns.T @ columns
+
+    @cached_property
+    def _by_columns(self) -> Array:
+        if not self.dense or 4 * self.cost < self.shape[0] * self.shape[1]:
+            return self.T.as_sparse
+        columns = self.T.sparse.toarray()
+        columns[_crossings(self.T.dense, self.T.shape)] += self.dense.entries.T  # type: ignore[arg-type]
+        return columns
+
     @cached_property
     def _beside_dense(self) -> Array:
         assert self.dense
@@ -166,7 +185,10 @@ class RowStack:
         if not self.dense:
             return self.sparse
         rows, columns = np.nonzero(self.dense.entries)
-        places = (np.arange(self.shape[0])[self.dense.rows][rows], np.arange(self.shape[1])[self.dense.columns][columns])
+        places = (
+            np.arange(self.shape[0])[self.dense.rows][rows],
+            np.arange(self.shape[1])[self.dense.columns][columns],
+        )
         return self.sparse + sp.csr_array((self.dense.entries[rows, columns], places), shape=self.shape)
 
     @property
@@ -188,13 +210,19 @@ class RowStack:
         mixing = sp.csr_array((values, (rows, columns)), shape=(count, height + shape[1]))
         of_rows = mixing[:, width : width + height]
         below = sp.hstack([mixing[:, :width] + of_rows @ self.sparse, mixing[:, width + height :]])
-        above = sp.csr_array((self.sparse.data, self.sparse.indices, self.sparse.indptr), shape=(height, shape[1]))
+        above = sp.csr_array(
+            (self.sparse.data, self.sparse.indices, self.sparse.indptr), shape=(height, shape[1])
+        )
         dense = self.dense
         if dense:
             rows, columns = np.arange(height)[dense.rows], np.arange(width)[dense.columns]
             reading = of_rows[:, rows]
             touched = np.flatnonzero(np.diff(reading.indptr))
-            entries = np.vstack([dense.entries, reading[touched] @ dense.entries]) if len(touched) else dense.entries
+            entries = (
+                np.vstack([dense.entries, reading[touched] @ dense.entries])
+                if len(touched)
+                else dense.entries
+            )
             dense = Dense(np.r_[rows, height + touched], columns, entries)
         return RowStack(sp.vstack([above, below], format="csr"), dense)
 

@@ -7,6 +7,7 @@ from optdsl.solvers.descent import DESCENT_SOLVERS
 from optdsl.solvers.driver import Driver
 from optdsl.solvers.dual import DualDescent
 from optdsl.solvers.filtering import Filtering
+from optdsl.solvers.dual_newton import DualNewton
 from optdsl.solvers.fista import Fista
 from optdsl.solvers.interior import InteriorPoint
 from optdsl.solvers.least_squares import LeastSquares
@@ -25,7 +26,6 @@ SOLVERS: list[type[Solver]] = [
     *DESCENT_SOLVERS,
     DeterminantNewton,
     LowRankCompletion,
-    LowRankSplitting,
     CoordinateDescent,
     DualDescent,
     PairDescent,
@@ -33,8 +33,10 @@ SOLVERS: list[type[Solver]] = [
     Fista,
     Thresholding,
     *MULTIPLIER_METHODS,
+    DualNewton,
     InteriorPoint,
     Admm,
+    LowRankSplitting,
 ]
 
 __all__ = ["SOLVERS", "Driver", "Refusal", "Request", "Solver"]

@@ -11,11 +11,13 @@ from optdsl.solvers.linear import System
 from optdsl.solvers.linear.refined import NO_WEIGHT, RIGID, Refined
 
 
-def polished(split: Split, system: System, x: Array, y: Array, z: Array, held: Array) -> Evidence | None:
+def polished(
+    split: Split, system: System, x: Array, y: Array, z: Array, held: Array, balance: float
+) -> Evidence | None:
     """Entries that are `held` stay at z. The others keep to the side of their kink where z is."""
     width, stiffness = split.width, split.units.stiffness
-    refined = Refined(system, stiffness, caution=10.0)
-    if not refined.factor(np.where(held, RIGID * stiffness, split.ridge + NO_WEIGHT * stiffness)):
+    refined = Refined(system, stiffness)
+    if not refined.factor(np.where(held, RIGID * stiffness, split.ridge + NO_WEIGHT * stiffness), balance):
         return None
     x = np.where(held[:width], z[:width], x)
     y = np.where(held, y, np.where(z > split.knot, split.high, split.low))

@@ -62,7 +62,9 @@ class Splitting(Solver):
         """Whether the method takes an objective's term as it is, rather than through its epigraph."""
 
     @abstractmethod
-    def iterates(self, split: Split, x: Array, system: System, seeks_conflict: bool = False) -> Iterator[Iterate]:
+    def iterates(
+        self, split: Split, x: Array, system: System, seeks_conflict: bool = False
+    ) -> Iterator[Iterate]:
         """To seek a conflict, the split has no objective, and its multipliers should grow into a proof."""
 
     @abstractmethod
@@ -81,9 +83,15 @@ class Splitting(Solver):
             return
         with np.errstate(all="ignore"):
             split = self.split
-            self.explain("linear step", self.system.description, f"{split.width:,} unknowns and {split.stack.shape[0]:,} rows")
+            self.explain(
+                "linear step",
+                self.system.description,
+                f"{split.width:,} unknowns and {split.stack.shape[0]:,} rows",
+            )
         if added := split.width - self.form.layout.size:
-            self.explain("epigraph variables", added, "they stand for functions inside others, or in constraints")
+            self.explain(
+                "epigraph variables", added, "they stand for functions inside others, or in constraints"
+            )
         for origin, way in split.ways:
             self.explain("split", origin.words(), way)
 
@@ -92,12 +100,16 @@ class Splitting(Solver):
         certifier = ResidualCertifier(split, self.request.tol)
         if (conflict := crossed_bounds(split)) is not None:
             yield Step(0, x, infeasible(conflict))
-        x = np.clip(np.r_[x, np.zeros(split.width - own)], split.lower[: split.width], split.upper[: split.width])
+        x = np.clip(
+            np.r_[x, np.zeros(split.width - own)], split.lower[: split.width], split.upper[: split.width]
+        )
         yield Step(0, x[:own], certifier.glance(x))
         self.iterations, self._feasible, self._has_searched = 0, None, not self.form.conditions
         for iterate in self.iterates(split, x, self.system):
             self.iterations += 1
             ray = None if iterate.direction is None else find_ray(split, iterate.direction)
+            if ray is None and iterate.is_promising and split.has_asymptotes:
+                ray = find_ray(split, next(iterate.evidence()).x)
             if (ray is not None or iterate.is_doubtful) and not self._has_searched:
                 yield from self._search(x)
             if ray is not None and (self._feasible is not None or not self.form.conditions):
@@ -126,7 +138,9 @@ class Splitting(Solver):
         needed, share, trials = set(), 0.5, 0
         while trials < _MOST_TRIALS and (spare := [origin for origin in conflict if origin not in needed]):
             dropped = set(spare[-max(int(share * len(spare)), 1) :])
-            smaller = (yield from self._examine([origin for origin in conflict if origin not in dropped], x))[1]
+            smaller = (yield from self._examine([origin for origin in conflict if origin not in dropped], x))[
+                1
+            ]
             trials += 1
             if smaller is not None:
                 conflict = smaller
@@ -181,8 +195,12 @@ class Splitting(Solver):
                 maps.update({id(block): block for block in argument.blocks.values()})
         maps.update(enumerate(_hessians(form.objective)))
         dense = sum(block.cost for block in maps.values() if block.explicit and block.is_dense)
-        is_formed = all(block.explicit or block.shape[0] * block.shape[1] <= 250_000 for block in maps.values())
-        return Size(form.layout.size, rows, dense, sum(block.cost for block in maps.values()) - dense, is_formed)
+        is_formed = all(
+            block.explicit or block.shape[0] * block.shape[1] <= 250_000 for block in maps.values()
+        )
+        return Size(
+            form.layout.size, rows, dense, sum(block.cost for block in maps.values()) - dense, is_formed
+        )
 
 
 def _hessians(total: Total) -> list[Operator]:
@@ -198,5 +216,8 @@ def _nonconvex_part(form: NormalForm) -> Origin:
         condition.origin
         for condition in form.conditions
         if not condition.expression.is_affine
-        and (condition.relation != "<=" or Curvature.CONVEX not in form.convexity(condition.expression).curvature)
+        and (
+            condition.relation != "<="
+            or Curvature.CONVEX not in form.convexity(condition.expression).curvature
+        )
     )

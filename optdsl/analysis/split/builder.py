@@ -53,20 +53,28 @@ class _Builder:
             else:
                 terms.append(self._term_rows(term))
         terms += [TermRows(term, self._own(term.argument), True) for term in lifted.sets]
-        cones = [ConeRows(c.groups, self._own(c.tails), self._own(c.heads), c.origin) for c in lifted.cones_found]
+        cones = [
+            ConeRows(c.groups, self._own(c.tails), self._own(c.heads), c.origin) for c in lifted.cones_found
+        ]
         epigraphs = [
-            EpigraphRows(term, owner, self._own(term.argument), self._own(bounds), divisors and self._own(divisors))
+            EpigraphRows(
+                term, owner, self._own(term.argument), self._own(bounds), divisors and self._own(divisors)
+            )
             for term, bounds, owner, divisors in lifted.epigraphs
         ]
         stack = RowStack.of(self.blocks, (self.size - self.width, self.width))
         quadratic = RowStack.of(self.hessian, (self.width, self.width)) if self.hessian else None
         bounds = np.full(self.size, -np.inf), np.full(self.size, np.inf)
-        split = Split(lifted.original, stack, self.linear, quadratic, self.constant, *bounds, *np.zeros((6, self.size)))
+        split = Split(
+            lifted.original, stack, self.linear, quadratic, self.constant, *bounds, *np.zeros((6, self.size))
+        )
         split.limits, split.terms, split.cones, split.epigraphs = limits, terms, cones, epigraphs
         split.copies = self.copies
         ways = [(term.origin, "in the linear step") for term in lifted.objective.terms if term.atom.quadratic]
         ways += [(term.origin, "a kink in each row") for term, *_ in kinks]
-        ways += [(part.term.origin, "a cone" if part.is_set else "a term on rows of its own") for part in terms]
+        ways += [
+            (part.term.origin, "a cone" if part.is_set else "a term on rows of its own") for part in terms
+        ]
         ways += [(rows.limit.condition.origin, "bounds on rows") for rows in limits if rows.limit.condition]
         ways += [(part.origin, "second-order cones") for part in cones]
         ways += [(part.term.origin, "an epigraph") for part in epigraphs]
@@ -99,11 +107,15 @@ class _Builder:
         for row, left in blocks:
             transposed = left if isinstance(left, Selection) and left.index is None else left.matrix().T
             for column, right in blocks:
-                self.hessian.append(Block(row, column, compose(transposed, compose(hessian, right)), weight * factor))
+                self.hessian.append(
+                    Block(row, column, compose(transposed, compose(hessian, right)), weight * factor)
+                )
 
     def _new_rows(self, argument: Affine, scale: Array) -> slice:
         for variable, block in argument.blocks.items():
-            self.blocks.append(Block(self.size - self.width, self.layout.slices[variable].start, block, scale))
+            self.blocks.append(
+                Block(self.size - self.width, self.layout.slices[variable].start, block, scale)
+            )
         self.size += argument.size
         return slice(self.size - argument.size, self.size)
 
@@ -122,7 +134,9 @@ class _Builder:
         if term.groups is not None:  # a copy for each group, so that they may overlap
             members = term.groups.members
             argument = term.argument.after(Selection(term.argument.size, members))
-            term = replace(term, argument=argument, groups=Groups(np.arange(len(members)), term.groups.starts))
+            term = replace(
+                term, argument=argument, groups=Groups(np.arange(len(members)), term.groups.starts)
+            )
         return TermRows(term, self._own(term.argument))
 
     def _entries(self, argument: Affine) -> tuple[Array, Array]:
@@ -177,7 +191,10 @@ def _add_kinks(split: Split, term: Term, index: Array, scale: Array) -> None:
     low, high = spread(np.minimum(*ends), len(index)), spread(np.maximum(*ends), len(index))
     knot = spread(-term.argument.offset / scale + 0.0, len(index))
     # An infinite slope is a bound, and a knot at infinity is never reached.
-    for bound, tighter, wall in ((split.lower, np.maximum, low == -np.inf), (split.upper, np.minimum, high == np.inf)):
+    for bound, tighter, wall in (
+        (split.lower, np.maximum, low == -np.inf),
+        (split.upper, np.minimum, high == np.inf),
+    ):
         bound[index[wall]] = tighter(bound[index[wall]], knot[wall])
     usable = np.isfinite(low) & np.isfinite(high) & np.isfinite(knot)
     index = index[usable]
@@ -192,5 +209,7 @@ def _add_ridges(split: Split, term: Term, index: Array, scale: Array) -> None:
     ridge = split.ridge + np.bincount(index, added, len(split.ridge))
     moment = split.ridge * split.centre + np.bincount(index, added * centre, len(ridge))
     mean = np.divide(moment, ridge, out=np.zeros_like(ridge), where=ridge > 0)
-    split.constant += float(split.ridge @ (split.centre - mean) ** 2 + added @ (centre - take(mean, index)) ** 2) / 2
+    split.constant += (
+        float(split.ridge @ (split.centre - mean) ** 2 + added @ (centre - take(mean, index)) ** 2) / 2
+    )
     split.ridge, split.centre = ridge, mean

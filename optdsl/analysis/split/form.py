@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from optdsl.analysis.lifting import Limit
+from optdsl.analysis.lifting import Limit, domain_of
 from optdsl.analysis.normal_form import NormalForm, Origin, Term
 from optdsl.analysis.split.units import Units, find_units
 from optdsl.arrays import Array
-from optdsl.atoms import Elementwise, Groups
+from optdsl.atoms import Coupled, Elementwise, Groups, Norm
 from optdsl.operators.row_stack import RowStack
 
 
@@ -50,11 +49,15 @@ class EpigraphRows(NamedTuple):
     divisors: slice | None
 
 
-def domain_of(term: Term) -> tuple[float, float]:
-    """An atom such as x³ is here only because its operand is known not to be negative."""
-    if not isinstance(term.atom, Elementwise):
-        return -math.inf, math.inf
-    return term.atom.domain if term.is_convex else (0.0, math.inf)
+def term_values(term: Term, t: Array) -> Array:
+    """The weighted values at a flat argument, which lists a norm's members group by group."""
+    atom = term.atom
+    if isinstance(atom, Norm):
+        assert term.groups is not None
+        return term.weights * atom.sizes(t, term.groups)
+    if isinstance(atom, Elementwise):
+        return term.weights * atom.value(np.clip(t, *domain_of(term)))
+    return np.ravel(term.weights * atom.value(t if isinstance(atom, Coupled) else t.reshape(term.shape)))
 
 
 @dataclass(eq=False)
@@ -101,16 +104,22 @@ class Split:
     def has_exact_unknowns(self) -> bool:
         """Whether some unknown of the user's may end at a bound or a kink."""
         own = slice(self.form.layout.size)
-        pinned = np.isfinite(self.lower[own]) | np.isfinite(self.upper[own]) | (self.low[own] < self.high[own])
+        pinned = (
+            np.isfinite(self.lower[own]) | np.isfinite(self.upper[own]) | (self.low[own] < self.high[own])
+        )
         return bool(pinned.any() or (self.copies and self.cones))
 
     @cached_property
     def has_asymptotes(self) -> bool:
-        return any(part.term.atom.strictly_convex for part in self.terms)
+        """Whether a term can fall for ever while its slope dies away."""
+        atoms = [part.term.atom for part in self.terms]
+        return any(atom.strictly_convex and not all(map(np.all, atom.slope_range)) for atom in atoms)
 
     @cached_property
     def dual_range(self) -> tuple[Array, Array]:
-        return np.where(self.lower > -np.inf, -np.inf, self.low), np.where(self.upper < np.inf, np.inf, self.high)
+        return np.where(self.lower > -np.inf, -np.inf, self.low), np.where(
+            self.upper < np.inf, np.inf, self.high
+        )
 
     def knot_pull(self, y: Array) -> Array:
         """The share of the multipliers y that the kinks take, and not the bounds."""
@@ -134,7 +143,9 @@ class Split:
         return self.linear + self.quadratic.apply(x) if self.quadratic else self.linear
 
     def owned_rows(self) -> list[slice]:
-        rows = [part.rows for part in self.terms] + [r for part in self.cones for r in (part.tails, part.heads)]
+        rows = [part.rows for part in self.terms] + [
+            r for part in self.cones for r in (part.tails, part.heads)
+        ]
         return rows + [r for part in self.epigraphs for r in (part.rows, part.bounds, part.divisors) if r]
 
     def snapped(self, x: Array, z: Array, exact: Array) -> Array:

@@ -46,9 +46,13 @@ def find_units(split: Split) -> Units:
     if split.quadratic:
         curvatures[:width] += np.sqrt(split.quadratic.row_squares(columns**2)) * columns
     slopes = [np.abs(split.linear) * columns, (split.high - split.low) * units]
-    slopes += [part.term.weights * units[part.rows][:1] for part in split.terms if part.term.groups is not None]
+    slopes += [
+        part.term.weights * units[part.rows][:1] for part in split.terms if part.term.groups is not None
+    ]
     slope, curvature = _typical(np.concatenate(slopes)), _typical(curvatures)
-    length = length or (curvature and slope / curvature) or _typical(np.abs([split.lower, split.upper]) / units) or 1.0
+    fences = _typical(np.abs([split.lower, split.upper]) / units)
+    guess = (curvature and slope / curvature) or fences
+    length = (length if length > 1e-12 * min(guess, fences or guess) else guess) or 1.0
     others = [_typical(part.term.weights) for part in split.terms if not part.is_set]
     cost = max(slope * length, curvature * length**2) or _typical(np.array(others)) or 1.0
     return Units(units * length, cost)
@@ -60,9 +64,10 @@ def _update(units: Array, found: Array) -> None:
 
 
 def _typical(values: Array) -> float:
-    """The geometric mean of those that are positive and finite, or 0."""
+    """The geometric mean of those that are finite and not negligible, or 0."""
     values = np.ravel(values)
     values = values[(values > 0) & (values < np.inf)]
+    values = values[values > 1e-6 * np.max(values, initial=0)]
     return float(np.exp(np.log(values).mean())) if len(values) else 0.0
 
 
@@ -92,4 +97,6 @@ def _ties(split: Split) -> list[tuple[Array, Array]]:
 def _tie(units: Array, ties: list[tuple[Array, Array]]) -> None:
     for index, labels in ties:
         if len(index):
-            units[index] = np.sqrt(np.bincount(labels, units[index] ** 2) / np.maximum(np.bincount(labels), 1))[labels]
+            units[index] = np.sqrt(
+                np.bincount(labels, units[index] ** 2) / np.maximum(np.bincount(labels), 1)
+            )[labels]

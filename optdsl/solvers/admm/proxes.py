@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from optdsl.analysis.lifting import domain_of
 from optdsl.analysis.normal_form import Term
 from optdsl.analysis.split import ConeRows, EpigraphRows, Split
-from optdsl.analysis.split.form import domain_of
+from optdsl.analysis.split.form import term_values
 from optdsl.arrays import Array, norm
 from optdsl.atoms import Coupled, Elementwise, Norm
 
@@ -49,8 +50,9 @@ class Proxes:
     def value(self, z: Array) -> float:
         """Of the terms, at a point that the prox returned."""
         t = z + self.split.offset
-        pairs = zip(self.split.terms, self.terms, strict=True)
-        return float(sum(np.sum(prox.values(t[rows])) for part, (rows, prox) in pairs if not part.is_set))
+        return float(
+            sum(np.sum(term_values(term, t[rows])) for term, rows, is_set in self.split.terms if not is_set)
+        )
 
 
 class TermProx:
@@ -59,15 +61,6 @@ class TermProx:
     def __init__(self, term: Term) -> None:
         self.term, self.domain = term, domain_of(term)
         self._previous: Array = None
-
-    def values(self, t: Array) -> Array:
-        term, atom = self.term, self.term.atom
-        if isinstance(atom, Norm):
-            assert term.groups is not None
-            return term.weights * atom.sizes(t, term.groups)
-        if isinstance(atom, Elementwise):
-            return term.weights * atom.value(np.clip(t, *self.domain))
-        return np.ravel(term.weights * atom.value(t if isinstance(atom, Coupled) else t.reshape(term.shape)))
 
     def __call__(self, t: Array, steps: Array) -> Array:
         term, atom = self.term, self.term.atom
@@ -116,7 +109,9 @@ class TermProx:
             if not norm(miss) > 1e-12 * (norm(t) + norm(z)):
                 break
             factor, hessian = atom.hessian(z)
-            product = LinearOperator(hessian.shape, lambda v, h=hessian, c=step * factor: v + c * h.apply(v), dtype=float)
+            product = LinearOperator(
+                hessian.shape, lambda v, h=hessian, c=step * factor: v + c * h.apply(v), dtype=float
+            )
             move = cg(product, -miss, rtol=1e-4)[0]
             for _ in range(40):
                 new = z + move - t + step * atom.gradient(z + move)
@@ -147,7 +142,11 @@ class Projection:
         self.divisors = np.ones(self.count)
 
     def _sums(self, values: Array) -> Array:
-        return np.sum(values, keepdims=True) if self.count == 1 else np.bincount(self.part.owner, values, self.count)
+        return (
+            np.sum(values, keepdims=True)
+            if self.count == 1
+            else np.bincount(self.part.owner, values, self.count)
+        )
 
     def __call__(self, z: Array, steps: Array) -> None:
         part = self.part
@@ -157,15 +156,17 @@ class Projection:
         def room(prices: Array) -> Array:
             if wanted is None:
                 z[part.rows] = self.prox(v, own * prices[part.owner])
-                values = self._sums(self.prox.values(z[part.rows]))
+                values = self._sums(term_values(part.term, z[part.rows]))
             else:
                 ratios = self._ratios(v, own * prices[part.owner], wanted, steps[part.divisors] * prices)
                 z[part.rows], z[part.divisors] = ratios * self.divisors[part.owner], self.divisors
-                values = self.divisors * self._sums(self.prox.values(ratios))
+                values = self.divisors * self._sums(term_values(part.term, ratios))
             z[part.bounds] = bounds + steps[part.bounds] * prices
             return z[part.bounds] - values
 
-        natural = (np.abs(bounds) + 1e-100) / steps[part.bounds] + self._sums(np.abs(v)) * 1e-8 / steps[part.bounds]
+        natural = (np.abs(bounds) + 1e-100) / steps[part.bounds] + self._sums(np.abs(v)) * 1e-8 / steps[
+            part.bounds
+        ]
         self.prices = positive_root(room, natural if self.prices is None else self.prices, 1e-18 * natural)
 
     def _ratios(self, v: Array, steps: Array, wanted: Array, pliancy: Array) -> Array:
@@ -177,7 +178,9 @@ class Projection:
             ratios[:] = self.prox(v / s[owner], steps / s[owner])
             return s - wanted + pliancy * self._sums(atom.value(ratios) - ratios * atom.slope(ratios))
 
-        self.divisors = positive_root(slope, self.divisors, 1e-15 * (np.abs(wanted) + self._sums(np.abs(v))) + 1e-100)
+        self.divisors = positive_root(
+            slope, self.divisors, 1e-15 * (np.abs(wanted) + self._sums(np.abs(v))) + 1e-100
+        )
         return ratios
 
 
@@ -193,12 +196,16 @@ def positive_root(rising: Callable[[Array], Array], guess: Array, least: Array) 
     for _ in range(_STEPS):
         low, high = np.where(value > 0, low, point), np.where(value >= 0, point, high)
         middle = np.where(low > 0, np.where(high < np.inf, np.sqrt(low * high), 1e3 * low), least)
-        trial = np.maximum(np.where((low <= trial) & (trial <= high) & (trial < np.inf), trial, middle), least)
+        trial = np.maximum(
+            np.where((low <= trial) & (trial <= high) & (trial < np.inf), trial, middle), least
+        )
         is_settled = np.abs(trial - point) <= 1e-11 * point
         if is_settled.all():
             break
         trial = np.where(is_settled, point, trial)
         before, at_before, point, value = point, value, trial, rising(trial)
         trial = np.where(is_settled, point, point - value * (point - before) / (value - at_before))
-        trial[(np.abs(value) > 0.7 * np.abs(at_before)) & (np.abs(point / before - 1) > 0.02) & ~is_settled] = np.nan
+        trial[
+            (np.abs(value) > 0.7 * np.abs(at_before)) & (np.abs(point / before - 1) > 0.02) & ~is_settled
+        ] = np.nan
     return point

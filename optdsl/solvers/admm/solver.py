@@ -13,10 +13,9 @@ from itertools import count
 import numpy as np
 
 from optdsl.analysis import Composite
-from optdsl.analysis.lifting import has_rule
+from optdsl.analysis.lifting import domain_of, has_rule
 from optdsl.analysis.normal_form import Term
 from optdsl.analysis.split import Split
-from optdsl.analysis.split.form import domain_of
 from optdsl.arrays import Array, norm
 from optdsl.atoms import Elementwise, Norm, Proximal
 from optdsl.certificates.kkt import Evidence
@@ -50,7 +49,9 @@ class Admm(Splitting):
         size = self.size
         products = 2 * (size.dense / STREAM_RATE + size.sparse / SPARSE_RATE)
         wholes = [term.argument.size for term in self.form.objective.terms if isinstance(term.atom, Proximal)]
-        self._iteration_seconds = 6e-5 + 3 * products + 4e-8 * (size.unknowns + size.rows) + 2e-9 * sum(wholes) ** 1.5
+        self._iteration_seconds = (
+            6e-5 + 3 * products + 4e-8 * (size.unknowns + size.rows) + 2e-9 * sum(wholes) ** 1.5
+        )
         self.seconds = 3e-3 + _USUAL_ITERATIONS * self._iteration_seconds
         self.bytes = 8 * 35 * (size.unknowns + size.rows)
 
@@ -64,7 +65,9 @@ class Admm(Splitting):
     def system_for(self, split: Split) -> System:
         return cheapest_system(split.stack, split.quadratic, solves=150)
 
-    def iterates(self, split: Split, x: Array, system: System, seeks_conflict: bool = False) -> Iterator[Iterate]:
+    def iterates(
+        self, split: Split, x: Array, system: System, seeks_conflict: bool = False
+    ) -> Iterator[Iterate]:
         state = _State(split, system, x, self.rho, 10 * self.accelerates)
         tol, budget = self.request.tol, _SEARCH_ITERATIONS if seeks_conflict else self._budget()
         next_check, next_change, next_polish, best, since = 0, 20, 40, math.inf, 0
@@ -81,7 +84,9 @@ class Admm(Splitting):
             best, since = (error, iteration) if error < 0.7 * best else (best, since)
             is_stuck = iteration > 2 * since + 200
             is_due = iteration >= next_check and (error < 10 * tol or seeks_conflict or is_stuck)
-            state.polishes = split.is_polyhedral and not seeks_conflict and (is_due or iteration >= next_polish)
+            state.polishes = (
+                split.is_polyhedral and not seeks_conflict and (is_due or iteration >= next_polish)
+            )
             state.polishes &= error < 1e-2 and not isinstance(system, ConjugateGradients) and system.is_formed
             if is_due or state.polishes:
                 next_check, next_polish = iteration * (1.5 if is_stuck else 1.1), iteration * 1.4
@@ -115,7 +120,9 @@ class _State:
     def __init__(self, split: Split, system: System, x: Array, rho: float, memory: int) -> None:
         self.split, self.system, self.memory, self.prox = split, system, memory, Proxes(split)
         width, self.units = split.width, split.units.entries
-        self.is_split = np.isfinite(split.lower) | np.isfinite(split.upper) | (split.low != 0) | (split.high != 0)
+        self.is_split = (
+            np.isfinite(split.lower) | np.isfinite(split.upper) | (split.low != 0) | (split.high != 0)
+        )
         for rows in split.owned_rows():
             self.is_split[rows] = True
         shares = np.where(self.is_split, 1.0, NO_WEIGHT)
@@ -154,7 +161,9 @@ class _State:
         split, width = self.split, self.split.width
         self.z = self.prox(self.v)
         targets = self._follows * (2 * self.z - self.v) + self._rests
-        x, multipliers = self.system.solve(self.weights[:width] * targets[:width] - split.linear, targets[width:])
+        x, multipliers = self.system.solve(
+            self.weights[:width] * targets[:width] - split.linear, targets[width:]
+        )
         targets[:width] = x
         targets[width:] += multipliers / self.weights[width:]
         self.u = targets
@@ -173,7 +182,9 @@ class _State:
         size = max(norm(self.is_split * self.u / units), norm(self.is_split * self.z / units), 1e-3)
         slopes = (y + split.ridge * (self.u - split.centre)) * units
         force = max(norm(slopes), norm(split.slope(self.u[:width]) * units[:width]), 1e-6 * split.units.cost)
-        return norm(self.is_split * miss / units) / size, norm(split.pull(self.penalties * miss) * units[:width]) / force
+        return norm(self.is_split * miss / units) / size, norm(
+            split.pull(self.penalties * miss) * units[:width]
+        ) / force
 
     def drift(self) -> Array:
         """The plain iteration's move, which tends to a ray if there is one."""
@@ -183,7 +194,7 @@ class _State:
         split, z, y, x = self.split, self.z, self.y, self.u[: self.split.width]
         exact = (z == split.lower) | (z == split.upper) | ((z == split.knot) & (split.low < split.high))
         if self.polishes:
-            evidence = polished(split, self.system, x, y, z, exact)
+            evidence = polished(split, self.system, x, y, z, exact, self.rho)
             self._factor()
             if evidence is not None:
                 yield evidence

@@ -39,7 +39,12 @@ class Cones(Part):
 
     def violation(self, u: Array) -> float:
         t = u[self.index] + self.offset
-        return float(np.max((np.sqrt(self._tail_dot(t[self.count :], t[self.count :])) - t[: self.count]) / self.units, initial=0))
+        return float(
+            np.max(
+                (np.sqrt(self._tail_dot(t[self.count :], t[self.count :])) - t[: self.count]) / self.units,
+                initial=0,
+            )
+        )
 
     def start(self, u: Array, distance: float, product: float) -> None:
         self.s = s = u[self.index] + self.offset
@@ -52,11 +57,16 @@ class Cones(Part):
         count, family = self.count, self.family
         self.residual = u[self.index] + self.offset - self.s
         y[self.index] -= self.z
-        self.primal_size, self.dual_size = np.sqrt(self._determinant(self.s)), np.sqrt(self._determinant(self.z))
+        self.primal_size, self.dual_size = (
+            np.sqrt(self._determinant(self.s)),
+            np.sqrt(self._determinant(self.z)),
+        )
         s, z = self.s / self.primal_size[family], self.z / self.dual_size[family]
         w = (s + self.mirror * z) / np.sqrt(2 + 2 * self._dot(s, z))[family]
         length = np.sqrt(self._tail_dot(w[count:], w[count:]))
-        self.axis = np.where(length[self.owner] > 0, w[count:] / length[self.owner], self.groups.sizes[self.owner] ** -0.5)
+        self.axis = np.where(
+            length[self.owner] > 0, w[count:] / length[self.owner], self.groups.sizes[self.owner] ** -0.5
+        )
         self.scale, self.stretch = np.sqrt(self.primal_size / self.dual_size), np.sqrt(1 + length**2) + length
         self.point = self._scaled(self.z, 1)
         return float(self.s @ self.z)
@@ -96,7 +106,9 @@ class Cones(Part):
             wanted = -second * np.concatenate([self._dot(a, b), tails])
         wanted[:count] += target
         heads = self._dot(self.mirror * point, wanted) / (self.primal_size * self.dual_size)
-        quotient = np.concatenate([heads, (wanted[count:] - heads[self.owner] * point[count:]) / point[self.owner]])
+        quotient = np.concatenate(
+            [heads, (wanted[count:] - heads[self.owner] * point[count:]) / point[self.owner]]
+        )
         return np.concatenate(self._components(self._scaled(quotient, 1) - self.s - self.residual))
 
     def complete_step(self, du: Array, values: Array, multipliers: Array) -> tuple[float, ...]:

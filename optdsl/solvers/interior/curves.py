@@ -10,8 +10,8 @@ import math
 
 import numpy as np
 
+from optdsl.analysis.lifting import domain_of
 from optdsl.analysis.split import EpigraphRows, Split, TermRows
-from optdsl.analysis.split.form import domain_of
 from optdsl.arrays import Array, spread
 from optdsl.atoms import Coupled, Elementwise
 from optdsl.operators import Matrix
@@ -34,11 +34,15 @@ class Curve(Part):
             others = [part.bounds, *[part.divisors] * self.has_divisors]
             self.index = np.r_[(part.rows, *others)]
             self.family = np.r_[(self.owner, *[np.arange(self.count)] * len(others))]
-            self.floor = np.r_[self.floor, np.full(self.count, -math.inf), np.zeros(self.count * self.has_divisors)]
+            self.floor = np.r_[
+                self.floor, np.full(self.count, -math.inf), np.zeros(self.count * self.has_divisors)
+            ]
         self.offset, self.units = split.offset[self.index], split.units.entries[self.index]
         self.prices = np.ones(self.count)
         if isinstance(self.term.atom, Coupled):
-            self._block = Matrix(split.stack.as_sparse[part.rows.start - split.width : part.rows.stop - split.width])
+            self._block = Matrix(
+                split.stack.as_sparse[part.rows.start - split.width : part.rows.stop - split.width]
+            )
 
     def follow(self, hinges: Hinges) -> None:
         """Near the domain's edge, the copy is read from the slack of the bound that guards it."""
@@ -112,7 +116,9 @@ class Curve(Part):
         if hasattr(operator, "congruent"):
             product = operator.congruent(self._block)
         else:
-            product = self._block.adjoint(np.column_stack([operator.apply(c) for c in self._block.to_dense().T]))
+            product = self._block.adjoint(
+                np.column_stack([operator.apply(c) for c in self._block.to_dense().T])
+            )
         return factor * float(np.sum(self.term.weights) * self.prices[0]) * product
 
     def rows(self, first_unknown: int) -> Rows:
@@ -135,7 +141,11 @@ class Curve(Part):
 
     def _across(self, move: Array) -> Array:
         """The part of a move that meets curvature."""
-        return move[: self.size] - self.ratios * move[-self.count :][self.owner] if self.has_divisors else move[: self.size]
+        return (
+            move[: self.size] - self.ratios * move[-self.count :][self.owner]
+            if self.has_divisors
+            else move[: self.size]
+        )
 
     def targets(self, target: float, second: float, pushes: Array) -> Array:
         if not self.has_divisors:
@@ -153,13 +163,18 @@ class Curve(Part):
             return 0.0, 0.0, 0.0, 0.0, 0.0
         self.d_prices = prices = multipliers[: self.count]
         self.d_slacks = slacks = self.aim - self.slacks * (1 + prices / self.prices)
-        rates = float(np.max(-slacks / self.slacks, initial=0)), float(np.max(-prices / self.prices, initial=0))
+        rates = (
+            float(np.max(-slacks / self.slacks, initial=0)),
+            float(np.max(-prices / self.prices, initial=0)),
+        )
         return *rates, float(slacks @ self.prices), float(self.slacks @ prices), float(slacks @ prices)
 
     def surprise(self, length: float) -> tuple[float, float]:
         move = length * self.dt
         new = self._values(self.t + move)
-        rounding = 1e-14 * (np.abs(new) + np.abs(self.values) + np.bincount(self.family, np.abs(self.slopes * self.t)))
+        rounding = 1e-14 * (
+            np.abs(new) + np.abs(self.values) + np.bincount(self.family, np.abs(self.slopes * self.t))
+        )
         met = np.maximum(new - self.values - self._along(move) - rounding, 0)
         if self.pairs:
             prices = np.maximum(self.prices, self.prices + length * self.d_prices)
@@ -172,7 +187,10 @@ class Curve(Part):
     def advance(self, primal: float, dual: float) -> None:
         self.t = self.t + primal * self.dt
         if self.pairs:
-            self.slacks, self.prices = self.slacks + primal * self.d_slacks, self.prices + dual * self.d_prices
+            self.slacks, self.prices = (
+                self.slacks + primal * self.d_slacks,
+                self.prices + dual * self.d_prices,
+            )
 
     def minorant(self) -> float:
         return float(self.prices @ (self.values + self._along(self.residual)))

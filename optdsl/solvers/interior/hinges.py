@@ -16,7 +16,15 @@ SLACK, EXCESS, PRICE, ROOM = range(4)
 
 @vector_kernel
 def linearise(
-    state: Array, entry: Array, sign: Array, knot: Array, capped: int, u: Array, work: Array, weights: Array, y: Array
+    state: Array,
+    entry: Array,
+    sign: Array,
+    knot: Array,
+    capped: int,
+    u: Array,
+    work: Array,
+    weights: Array,
+    y: Array,
 ) -> float:
     """Add each hinge's curvature and multiplier to its entry's, and return the sum of the complementary products."""
     gap = 0.0
@@ -94,10 +102,19 @@ class Hinges:
         sign = np.concatenate([np.full(len(index), sign) for index, sign, *_ in groups])
         knot, cap = (np.concatenate([group[k][group[0]] for group in groups]) for k in (2, 3))
         order = np.argsort(np.isinf(cap), kind="stable")
-        self.entry, self.sign, self.knot, self.cap = entry[order].astype(np.uintp), sign[order], knot[order], cap[order]
+        self.entry, self.sign, self.knot, self.cap = (
+            entry[order].astype(np.uintp),
+            sign[order],
+            knot[order],
+            cap[order],
+        )
         self.capped = int(np.isfinite(cap).sum())
         self.pairs = len(entry) + self.capped
-        self.state, self.step, self.work = np.zeros((4, len(entry))), np.zeros((3, len(entry))), np.zeros((6, len(entry)))
+        self.state, self.step, self.work = (
+            np.zeros((4, len(entry))),
+            np.zeros((3, len(entry))),
+            np.zeros((6, len(entry))),
+        )
 
     def beyond(self, u: Array) -> Array:
         return self.sign * (u[self.entry] - self.knot)
@@ -108,7 +125,10 @@ class Hinges:
         state[SLACK] = np.maximum(-beyond, least_slack[self.entry])
         beyond, near = beyond[:capped], product / self.cap[:capped]
         shorter = near + 2 * near * (near / (np.hypot(beyond, 2 * near) + np.abs(beyond)))
-        state[SLACK, :capped], state[EXCESS, :capped] = shorter - np.minimum(beyond, 0), shorter + np.maximum(beyond, 0)
+        state[SLACK, :capped], state[EXCESS, :capped] = (
+            shorter - np.minimum(beyond, 0),
+            shorter + np.maximum(beyond, 0),
+        )
         state[PRICE], state[ROOM, :capped] = product / state[SLACK], product / state[EXCESS, :capped]
 
     def linearise(self, u: Array, weights: Array, y: Array) -> float:
@@ -131,5 +151,7 @@ class Hinges:
         state, step, capped = self.state, self.step, self.capped
         tight = step[SLACK] / state[SLACK] < step[PRICE] / state[PRICE]
         passed = np.zeros(len(tight), dtype=bool)
-        passed[:capped] = step[EXCESS, :capped] / state[EXCESS, :capped] > -step[PRICE, :capped] / state[ROOM, :capped]
+        passed[:capped] = (
+            step[EXCESS, :capped] / state[EXCESS, :capped] > -step[PRICE, :capped] / state[ROOM, :capped]
+        )
         return tight & ~passed, passed

@@ -98,31 +98,44 @@ class Newton:
         """Of the lifted model, roughly."""
         split, hinges = self.split, self.hinges
         smooth = (split.linear + self.slope) @ self.x / 2 + (self.pulls - self.y) @ self.stretch / 2
-        kinks = split.low @ (self.u - split.knot) + hinges.cap[: hinges.capped] @ hinges.state[1, : hinges.capped]
-        return float(split.constant + smooth + kinks + sum(c.values.sum() for c in self.curves if not c.pairs))
+        kinks = (
+            split.low @ (self.u - split.knot) + hinges.cap[: hinges.capped] @ hinges.state[1, : hinges.capped]
+        )
+        return float(
+            split.constant + smooth + kinks + sum(c.values.sum() for c in self.curves if not c.pairs)
+        )
 
     def _factor(self) -> bool:
         """Curved parts bring rows that change with each step, and so a system of their own."""
-        split, size = self.split, len(self.weights)
+        split, size, units = self.split, len(self.weights), self.split.units
+        sizes = (
+            norm(self.u / units.entries),
+            norm(self.pulls * units.entries) + norm(self.slope * units.entries[: self.width]),
+        )
+        self.balance = min(max(sizes[1] / units.cost / max(sizes[0], 1.0), 1e-6), 1e6)
         firsts = np.cumsum([size, *(part.unknowns for part in self.parts)])
         rows = [part.rows(int(first)) for part, first in zip(self.parts, firsts, strict=False)]
         self.cuts = np.cumsum([0, *(len(each.weights) for each in rows)])
         hessians = [hessian for part in self.parts if (hessian := part.hessian()) is not None]
         self.extra = extra = int(firsts[-1]) - size
         if not self.cuts[-1] and not hessians:
-            return self.refined.factor(self.weights)
+            return self.refined.factor(self.weights, self.balance)
         values, _, columns, weights, stiffness, own = map(np.concatenate, zip(*rows, strict=True))
         places = np.concatenate([each.rows + cut for each, cut in zip(rows, self.cuts, strict=False)])
         stack = split.stack.extended(values, places, columns, len(weights), extra)
         quadratic = _widened(split.quadratic, hessians, self.width + extra)
-        system = self.kind(stack, quadratic) if self.kind else cheapest_system(stack, quadratic, SOLVES, direct=True)
+        system = (
+            self.kind(stack, quadratic)
+            if self.kind
+            else cheapest_system(stack, quadratic, SOLVES, direct=True)
+        )
         self.kind = type(system) if not system.description.startswith("banded") else None
 
         def laid_out(entries: Array, unknowns: Array, rows: Array) -> Array:
             return np.concatenate([entries[: self.width], unknowns, entries[self.width :], rows])
 
         self.refined = Refined(system, laid_out(self.stiffness, own, stiffness), self.refined.caution)
-        return self.refined.factor(laid_out(self.weights, NO_WEIGHT * own, weights))
+        return self.refined.factor(laid_out(self.weights, NO_WEIGHT * own, weights), self.balance)
 
     def _direction(self, target: float, second: float, accuracy: float) -> Array:
         """Returns the primal and dual rates of fall, and the coefficients of the gap along the step."""
@@ -142,7 +155,9 @@ class Newton:
         self.dx, height = dx[:width], size - width
         du = np.concatenate([self.dx, values[:height]])
         held = self.fixed[: len(self.fixed) - len(rows)]
-        self.d_fixed = np.concatenate([weights[held] * dx[held], dy[rows - width] - self.split.ridge[rows] * du[rows]])
+        self.d_fixed = np.concatenate(
+            [weights[held] * dx[held], dy[rows - width] - self.split.ridge[rows] * du[rows]]
+        )
         found = [self.hinges.complete_step(du)]
         for part, first, last in zip(self.parts, height + self.cuts, height + self.cuts[1:], strict=False):
             found.append(part.complete_step(du, values[first:last], dy[first:last]))
@@ -150,7 +165,9 @@ class Newton:
         return np.r_[table[:, :2].max(axis=0), table[:, 2:].sum(axis=0)]
 
     def _lengths(self, rates: Array, share: float) -> tuple[float, float]:
-        primal, dual = (share / max(rate, share) for rate in (rates[:2] if self.is_linear else [rates[:2].max()] * 2))
+        primal, dual = (
+            share / max(rate, share) for rate in (rates[:2] if self.is_linear else [rates[:2].max()] * 2)
+        )
         return primal, dual
 
     def _gap_after(self, rates: Array, primal: float, dual: float) -> float:
@@ -197,10 +214,17 @@ class Newton:
         if self.polishes:
             z, exact = np.clip(self.u, split.lower, split.upper), np.zeros(len(self.u), dtype=bool)
             holding, _ = hinges.sides()
-            z[hinges.entry[holding]], exact[hinges.entry[holding]], exact[self.fixed] = hinges.knot[holding], True, True
+            z[hinges.entry[holding]], exact[hinges.entry[holding]], exact[self.fixed] = (
+                hinges.knot[holding],
+                True,
+                True,
+            )
             for part in self.parts:
                 part.mark_exact(exact, z)
-            if not self.parts and (evidence := polished(split, self.system, x, self.y, z, exact)) is not None:
+            if (
+                not self.parts
+                and (evidence := polished(split, self.system, x, self.y, z, exact, self.balance)) is not None
+            ):
                 yield evidence
             yield Evidence(x, self.y, split.snapped(x, z, exact), minorant)
         if not self.polishes or self.polishes == "reluctantly":

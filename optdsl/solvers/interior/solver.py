@@ -39,7 +39,9 @@ class InteriorPoint(Splitting):
                 raise Refusal("is a semidefinite constraint", condition.origin)
         atoms = [(term.atom, term.origin) for term in form.objective.terms]
         for atom, origin in atoms + [(form.values.function(call), origin) for call, origin in self.calls()]:
-            if isinstance(atom, Atom) and (atom.needs_matrix_cone or isinstance(atom, Proximal) and not has_rule(atom)):
+            if isinstance(atom, Atom) and (
+                atom.needs_matrix_cone or isinstance(atom, Proximal) and not has_rule(atom)
+            ):
                 raise Refusal("has no epigraph made of linear, second-order or smooth constraints", origin)
             if isinstance(atom, Coupled) and not atom.quadratic and form.layout.size > _MOST_COUPLED:
                 raise Refusal("has a dense Hessian that is too large", origin)
@@ -52,7 +54,9 @@ class InteriorPoint(Splitting):
         factor = (size.dense * (order + 40) + bool(size.dense) * order**3 / 4) / BLAS_RATE
         factor += (10 * size.sparse + crowding * order**3 / 6) / SPARSE_RATE
         products = 10 * (size.dense / STREAM_RATE + size.sparse / SPARSE_RATE)
-        self.seconds = 3e-3 + _USUAL_ITERATIONS * (4e-4 + factor + products + 1e-7 * (size.unknowns + size.rows))
+        self.seconds = 3e-3 + _USUAL_ITERATIONS * (
+            4e-4 + factor + products + 1e-7 * (size.unknowns + size.rows)
+        )
         if not composite.loose:  # a method that keeps the model whole also proves its answer by a duality gap
             self.seconds = 0.1 + 30 * self.seconds
 
@@ -62,7 +66,9 @@ class InteriorPoint(Splitting):
     def system_for(self, split: Split) -> System:
         return cheapest_system(split.stack, split.quadratic, SOLVES, direct=True)
 
-    def iterates(self, split: Split, x: Array, system: System, seeks_conflict: bool = False) -> Iterator[Iterate]:
+    def iterates(
+        self, split: Split, x: Array, system: System, seeks_conflict: bool = False
+    ) -> Iterator[Iterate]:
         if isinstance(system, ConjugateGradients):
             return
         newton, tol = Newton(split, system, seeks_conflict), self.request.tol

@@ -9,10 +9,20 @@ from optdsl.solvers.linear.normal import BandedColumns, BandedRows, DenseColumns
 from optdsl.solvers.linear.sparse import SparseLDL
 from optdsl.solvers.linear.transforms import Transforms
 
-SYSTEMS: list[type[System]] = [BandedColumns, DenseColumns, BandedRows, DenseRows, SparseLDL, Transforms, ConjugateGradients]
+SYSTEMS: list[type[System]] = [
+    BandedColumns,
+    DenseColumns,
+    BandedRows,
+    DenseRows,
+    SparseLDL,
+    Transforms,
+    ConjugateGradients,
+]
 
 
-def cheapest_system(stack: RowStack, quadratic: RowStack | None, solves: float, direct: bool = False) -> System:
+def cheapest_system(
+    stack: RowStack, quadratic: RowStack | None, solves: float, direct: bool = False
+) -> System:
     """The quickest for one factorisation and so many solves. `direct` avoids iterations wherever it can."""
     best, least = None, float("inf")
     for kind in SYSTEMS:

@@ -111,12 +111,16 @@ class BandedGram:
             self.band_width = 1 + int(spans.max(initial=0))
             if extra:
                 self.lower = sp.tril(extra.sparse, format="coo")
-                self.band_width = max(self.band_width, 1 + int((self.lower.row - self.lower.col).max(initial=0)))
+                self.band_width = max(
+                    self.band_width, 1 + int((self.lower.row - self.lower.col).max(initial=0))
+                )
 
     def seconds(self, solves: float) -> float:
         if self.band_width > _WIDEST_BAND:
             return math.inf
-        return 2e-5 + self.stack.shape[1] * (self.band_width + 2) * (self.band_width + 2 * solves) / SPARSE_RATE
+        return (
+            2e-5 + self.stack.shape[1] * (self.band_width + 2) * (self.band_width + 2 * solves) / SPARSE_RATE
+        )
 
     def factor(self, diagonal: Array, weights: Array) -> bool:
         self.band, sparse = np.zeros((len(diagonal), int(self.band_width))), self.stack.sparse
@@ -173,7 +177,9 @@ class DenseRows(System):
             return math.inf
         is_in_reach = self.gram.seconds(0) < OUT_OF_REACH
         # A free unknown makes this form the less accurate one, so it must win clearly.
-        return 1.3 * self.gram.seconds(solves) + 2 * solves * self.product_seconds if is_in_reach else math.inf
+        return (
+            1.3 * self.gram.seconds(solves) + 2 * solves * self.product_seconds if is_in_reach else math.inf
+        )
 
     def factor(self, weights: Array) -> bool:
         self.softness = 1 / weights[: self.width]

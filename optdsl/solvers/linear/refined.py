@@ -1,4 +1,8 @@
-"""Solves systems with any weights from 0 to infinity, by refining the answers of a regularised one."""
+"""Solves systems with any weights from 0 to infinity, by refining the answers of a regularised one.
+
+The refinement is the generalised conjugate residual method (Eisenstat, Elman and Schultz, 1983). It removes
+the few directions that the regularisation distorts in as many steps, where plain refinement would crawl.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +12,8 @@ from optdsl.arrays import Array, norm
 from optdsl.solvers.linear.base import System
 
 NO_WEIGHT, RIGID = 1e-30, 1e30  # in units of stiffness
-_SLACK = 1e-10
-_PASSES = 8
+_SLACK = 1e-8
+_PASSES = 10
 
 
 class Refined:
@@ -17,20 +21,23 @@ class Refined:
 
     def __init__(self, system: System, stiffness: Array, caution: float = 1.0) -> None:
         self.system, self.stiffness, self.caution = system, stiffness, caution
-        self._roots = np.sqrt(stiffness)
         self.error = 0.0  # of the last refined solve, relative to its right side
 
-    def factor(self, weights: Array) -> bool:
-        width, stiffness = self.system.width, self.stiffness
-        self.weights, self._trust = weights, None
+    def factor(self, weights: Array, balance: float = 1.0) -> bool:
+        """`balance` is how many times stiffer than its units the model has turned out to be."""
+        width, stiffness = self.system.width, balance * self.stiffness
+        self.weights, self._balanced, self._trust = weights, stiffness, None
         least = float(np.min(weights[:width] / stiffness[:width], initial=1.0))
         while self.caution < 1e7:
             # Elimination in any order is stable while the product of the two sides' least pivots is not tiny.
             slack = self.caution * _SLACK
-            softness = slack * max(_SLACK / max(least, _SLACK), 1e-5)
-            rows = weights[width:]
-            regularised = [weights[:width] + slack * stiffness[:width], rows / (1 + softness * rows / stiffness[width:])]
-            if self.system.factor(np.concatenate(regularised)):
+            softness = slack * max(_SLACK / max(least, _SLACK), 1e-7)
+            columns, rows = weights[:width], weights[width:]
+            if least < 1e4 * slack:
+                columns = columns + slack * stiffness[:width]
+            if self.system.factor(
+                np.concatenate([columns, rows / (1 + softness * rows / stiffness[width:])])
+            ):
                 return True
             self.caution *= 10
         return False
@@ -39,34 +46,41 @@ class Refined:
         x, y = self.system.solve(forces, targets)
         if accuracy >= 1:
             return x, y
-        misses = self._misses(forces, targets, x, y)
-        error, size = self._size(*misses), self._size(forces, targets)
-        for _ in range(_PASSES):
-            if not error > accuracy * size:
+        width, trust = self.system.width, self._trusts()
+        wanted = trust * np.concatenate([forces, targets])
+        miss = wanted - trust * self._product(x, y)
+        error, size = norm(miss), norm(wanted)
+        found: list[tuple[Array, Array]] = []
+        while error > accuracy * size and len(found) < _PASSES:
+            right_side = miss / trust
+            dx, dy = self.system.solve(right_side[:width], right_side[width:])
+            move, effect = np.concatenate([dx, dy]), trust * self._product(dx, dy)
+            for earlier_move, earlier_effect in found:
+                overlap = effect @ earlier_effect
+                move, effect = move - overlap * earlier_move, effect - overlap * earlier_effect
+            if not 0 < (length := norm(effect)) < np.inf:
                 break
-            dx, dy = self.system.solve(*misses)
-            trial = x + dx, y + dy
-            misses = self._misses(forces, targets, *trial)
-            before, error = error, self._size(*misses)
-            if error < before:
-                x, y = trial
-            if not error < 0.5 * before:
-                error = min(error, before)
+            move, effect = move / length, effect / length
+            found.append((move, effect))
+            share = miss @ effect
+            if len(found) > 1 and abs(share) < 0.1 * error:  # what is left has no solution, or is rounding
                 break
+            x, y, miss = x + share * move[:width], y + share * move[width:], miss - share * effect
+            error = norm(miss)
         self.error = error / size if size else 0.0
         return x, y
 
-    def _misses(self, forces: Array, targets: Array, x: Array, y: Array) -> tuple[Array, Array]:
+    def _product(self, x: Array, y: Array) -> Array:
         system, width = self.system, self.system.width
-        unbalanced = forces - self.weights[:width] * x - system.stack.adjoint(y)
+        forces = self.weights[:width] * x + system.stack.adjoint(y)
         if system.quadratic:
-            unbalanced -= system.quadratic.apply(x)
-        return unbalanced, targets - system.stack.apply(x) + y / self.weights[width:]
+            forces += system.quadratic.apply(x)
+        return np.concatenate([forces, system.stack.apply(x) - y / self.weights[width:]])
 
-    def _size(self, forces: Array, targets: Array) -> float:
+    def _trusts(self) -> Array:
         """A force on a stiff unknown hardly moves it, and the target of a soft row hardly pulls."""
-        width = self.system.width
         if self._trust is None:
-            of_forces = self._roots[:width] / np.maximum(self.weights[:width], self.stiffness[:width])
-            self._trust = of_forces, np.minimum(self.weights[width:], self.stiffness[width:]) / self._roots[width:]
-        return norm(forces * self._trust[0]) + norm(targets * self._trust[1])
+            width, stiffness = self.system.width, self._balanced
+            self._trust = np.sqrt(stiffness) / np.maximum(self.weights, stiffness)
+            self._trust[width:] *= self.weights[width:]
+        return self._trust

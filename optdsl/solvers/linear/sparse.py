@@ -36,7 +36,9 @@ class SparseLDL(System):
         rows.sort_indices()
         parts = np.r_[corner.data, rows.data], np.r_[corner.indices, rows.indices]
         order = self.width + self.height
-        return sp.csc_matrix((*parts, np.r_[corner.indptr, corner.nnz + rows.indptr[1:]]), shape=(order, order))
+        return sp.csc_matrix(
+            (*parts, np.r_[corner.indptr, corner.nnz + rows.indptr[1:]]), shape=(order, order)
+        )
 
     def seconds(self, solves: float) -> float:
         if not self.is_formed:
@@ -45,7 +47,9 @@ class SparseLDL(System):
         order = upper.shape[0]
         degrees = np.diff(upper.indptr) + np.bincount(upper.indices, minlength=order) - 2.0
         # Eliminating one side fills the other; the ordering does at least about that well.
-        work = min(np.sum(part**2) for part in (degrees[: self.width], degrees[self.width :])) + 10 * upper.nnz
+        work = (
+            min(np.sum(part**2) for part in (degrees[: self.width], degrees[self.width :])) + 10 * upper.nnz
+        )
         if order > _SURELY_IN_REACH:
             envelope = self._envelope_work(degrees)
             if envelope > 10 * OUT_OF_REACH * SPARSE_RATE:
