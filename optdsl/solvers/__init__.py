@@ -6,8 +6,8 @@ from optdsl.solvers.cd import CoordinateDescent
 from optdsl.solvers.descent import DESCENT_SOLVERS
 from optdsl.solvers.driver import Driver
 from optdsl.solvers.dual import DualDescent
-from optdsl.solvers.filtering import Filtering
 from optdsl.solvers.dual_newton import DualNewton
+from optdsl.solvers.filtering import Filtering
 from optdsl.solvers.fista import Fista
 from optdsl.solvers.interior import InteriorPoint
 from optdsl.solvers.least_squares import LeastSquares
@@ -17,6 +17,7 @@ from optdsl.solvers.primal_dual import PrimalDual
 from optdsl.solvers.spectral.determinant import DeterminantNewton
 from optdsl.solvers.spectral.factored import LowRankCompletion
 from optdsl.solvers.spectral.splitting import LowRankSplitting
+from optdsl.solvers.substitution import after_substitution
 from optdsl.solvers.thresholding import Thresholding
 
 SOLVERS: list[type[Solver]] = [
@@ -33,6 +34,7 @@ SOLVERS: list[type[Solver]] = [
     Fista,
     Thresholding,
     *MULTIPLIER_METHODS,
+    *map(after_substitution, (LeastSquares, *DESCENT_SOLVERS, CoordinateDescent, Fista)),
     DualNewton,
     InteriorPoint,
     Admm,

@@ -206,3 +206,22 @@ def test_a_refusal_names_the_term():
         od.parse("var x\nminimize abs(x) + sin(x)").solve("admm")
     with pytest.raises(od.ModelError, match=r"nuclear\(X\)"):
         od.parse("var X[2, 2]\nminimize nuclear(X)").solve("interior-point")
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "minimize 0.5*sumsq(r) + l1(x) subject to named: r == A@x - b",
+        "minimize sum(logistic(r)) + 0.1*l1(x) subject to named: A@x == 2*r + b, x >= -0.1",
+        "maximize sum(r) - sumsq(r) subject to named: b*r + A@x == 1",
+    ],
+)
+def test_a_defined_variable_is_substituted_away(model):
+    rng = np.random.default_rng(0)
+    problem = od.parse("var x[8], r[300]\n" + model, A=rng.standard_normal((300, 8)), b=rng.uniform(1, 2, 300))
+    assert "substituted = r" in str(problem.explain())
+    result, other = problem.solve(tol=1e-10), problem.solve("interior-point", tol=1e-10)
+    assert result.status == "optimal"
+    assert result.certificate == "duality gap"
+    np.testing.assert_allclose(result["r"], other["r"], atol=1e-4)
+    np.testing.assert_allclose(result.duals["named"], other.duals["named"], atol=1e-4)
