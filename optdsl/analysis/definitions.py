@@ -47,11 +47,15 @@ def without(form: NormalForm, definitions: list[Definition]) -> NormalForm:
     meanings: dict[int, Expression] = {}
     for condition, variable, scale in definitions:
         rest = _replaced(condition.expression, {id(variable): as_expression(np.zeros(variable.shape))})
-        meanings[id(variable)] = rest * (-1 / (float(scale) if is_scalar(scale) else scale.reshape(rest.shape)))
+        meanings[id(variable)] = rest * (
+            -1 / (float(scale) if is_scalar(scale) else scale.reshape(rest.shape))
+        )
     model, used = form.model, {definition.condition.origin for definition in definitions}
     constraints = tuple(constraint for constraint in model.constraints if constraint not in used)
     kept = {v.name: v for v in model.variables if id(v) not in meanings}
-    return NormalForm(Model(_replaced(model.objective, meanings), model.maximize, constraints, kept), form.values)
+    return NormalForm(
+        Model(_replaced(model.objective, meanings), model.maximize, constraints, kept), form.values
+    )
 
 
 def _replaced(root: Expression, meanings: dict[int, Expression]) -> Expression:
@@ -79,5 +83,7 @@ def duals_of(form: NormalForm, definitions: list[Definition], x: Array) -> dict[
             t = term.argument.operator(form.layout).apply(x) + term.argument.offset
             slope = atom.gradient(t) if isinstance(atom, Coupled) else atom.slope(t)
             pulls.append((times(term.weights, slope), term.argument))
-    gradient = sum((argument.operator(form.layout).adjoint(pull) for pull, argument in pulls), np.zeros(len(x)))
+    gradient = sum(
+        (argument.operator(form.layout).adjoint(pull) for pull, argument in pulls), np.zeros(len(x))
+    )
     return {c.origin: -gradient[form.layout.slices[variable]] / scale for c, variable, scale in definitions}

@@ -33,7 +33,6 @@ class Evidence(NamedTuple):
     y: Array  # a multiplier for each entry, without the ridges' pull
     point: Array  # x with its zeros and bounds made exact: the answer on offer
     minorant: float = 0.0  # at x, of the affine bound that y gives for the terms, cones and epigraphs
-    slip: float = 0.0  # how far below the optimum their violation may take the objective
 
 
 class Lagrangian:
@@ -159,7 +158,7 @@ class ResidualCertifier:
             return Verdict(objective, residual=math.inf)
         residual, bought = self.violation(lagrangian, values)
         size = min(abs(objective), abs(objective - self.form.objective.constant))
-        error = max(abs(objective - lagrangian.value) + lagrangian.drift, bought, evidence.slip)
+        error = max(abs(objective - lagrangian.value) + lagrangian.drift, bought)
         is_zero = max(size, error) <= _ZERO * split.units.cost
         is_close = error <= self.tol * size or is_zero or error <= lagrangian.rounding
         proved = residual <= self.tol and is_close and not lagrangian.ignores_a_slope(self.tol)

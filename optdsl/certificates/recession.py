@@ -19,6 +19,9 @@ _FAR = 2.0**60
 
 def find_ray(split: Split, guess: Array) -> Array | None:
     """The guess without its small entries, if every constraint lets it run and the objective falls along it."""
+    width = split.width
+    is_free = np.where(guess > 0, split.upper[:width] == np.inf, split.lower[:width] == -np.inf)
+    guess = np.where(is_free & (split.ridge[:width] == 0), guess, 0.0)
     scaled = np.abs(guess / split.units.entries[: split.width])
     if not 0 < (largest := scaled.max(initial=0)) < math.inf:
         return None
@@ -39,6 +42,8 @@ def find_ray(split: Split, guess: Array) -> Array | None:
 
 
 def _falls(split: Split, direction: Array) -> bool:
+    if not split.terms and not split.low.any() and not split.high.any() and split.linear @ direction >= 0:
+        return False
     sizes, move = split.entry_sizes(direction), split.entries(direction)
     move[np.abs(move) <= _STILL * sizes] = 0
     is_blocked = np.where(move > 0, split.upper < np.inf, split.lower > -np.inf) | (split.ridge > 0)

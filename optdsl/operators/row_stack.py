@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
 from optdsl.arrays import Array, equals, spread
-from optdsl.operators import storage
+from optdsl.operators import loops, storage
 from optdsl.operators.base import Operator
 from optdsl.operators.selection import Selection
 
@@ -52,7 +52,8 @@ class RowStack:
     ) -> None:
         self.sparse, self.dense, self.unformed, self.blocks = sparse, dense, unformed, blocks
         self.shape: tuple[int, int] = sparse.shape
-        self._has_sparse = bool(sparse.nnz)
+        self._has_sparse, self._buffers = bool(len(sparse.data)), storage.compressed(sparse)
+        self._is_whole = dense is not None and dense.entries.shape == self.shape and not self._has_sparse
 
     @staticmethod
     def of(blocks: Sequence[Block], shape: tuple[int, int]) -> RowStack:
@@ -76,14 +77,14 @@ class RowStack:
                 np.add.at(entries, (rows, columns), values)
             for block, values in dense:
                 entries[block.rows, block.columns] += _scaled(values, block.scale)
-            return RowStack(sp.csr_array(shape), Dense(slice(None), slice(None), entries), unformed, blocks)
+            return RowStack(_empty(shape), Dense(slice(None), slice(None), entries), unformed, blocks)
         # Small dense blocks would widen the dense part by more than they fill.
         dense.sort(key=lambda pair: -pair[1].size)
         count = len(dense)
         while count > 1 and _fill([block for block, _ in dense[:count]], shape) < 0.4:
             count -= 1
         triples += [_triples(block, values) for block, values in dense[count:]]
-        sparse = sp.csr_array(shape)
+        sparse = _empty(shape)
         if triples:
             values, rows, columns = map(np.concatenate, zip(*triples, strict=True))
             sparse = sp.csr_array((values.astype(float), (rows, columns)), shape=shape)
@@ -94,10 +95,14 @@ class RowStack:
     def T(self) -> RowStack:
         """Of the formed parts."""
         dense = self.dense and Dense(self.dense.columns, self.dense.rows, self.dense.entries.T)
-        return RowStack(sp.csr_array(self.sparse.T), dense)
+        return RowStack(self.sparse.T.tocsr() if self._has_sparse else _empty(self.shape[::-1]), dense)
 
     def _formed_product(self, x: Array) -> Array:
-        product = self.sparse @ x if self._has_sparse else np.zeros(self.shape[0])
+        if self._is_whole:
+            return self.dense.entries @ x  # type: ignore[union-attr]
+        product = np.empty(self.shape[0]) if self._has_sparse else np.zeros(self.shape[0])
+        if self._has_sparse:
+            loops.line_dots(*self._buffers, np.ascontiguousarray(x), product)
         if self.dense:
             product[self.dense.rows] += self.dense.entries @ x[self.dense.columns]
         return product
@@ -142,6 +147,8 @@ class RowStack:
     def gram(self, weights: Array) -> Array:
         """Aᵀ diag(weights) A of the formed parts, as a dense array."""
         size, dense = self.shape[1], self.dense
+        if dense and self._is_whole:
+            return storage.gram(dense.entries, weights)
         gram = np.zeros((size, size))
         if self._has_sparse:
             weighted = self.T.sparse.copy()
@@ -170,9 +177,14 @@ class RowStack:
     def _by_columns(self) -> Array:
         if not self.dense or 4 * self.cost < self.shape[0] * self.shape[1]:
             return self.T.as_sparse
-        columns = self.T.sparse.toarray()
-        columns[_crossings(self.T.dense, self.T.shape)] += self.dense.entries.T  # type: ignore[arg-type]
-        return columns
+        return self.T.as_dense()
+
+    def as_dense(self) -> Array:
+        """The formed parts, in a new array."""
+        entries = self.sparse.toarray() if self._has_sparse else np.zeros(self.shape)
+        if self.dense:
+            entries[_crossings(self.dense, self.shape)] += self.dense.entries
+        return entries
 
     @cached_property
     def _beside_dense(self) -> Array:
@@ -206,7 +218,7 @@ class RowStack:
             mixing[rows, columns] = values
             entries[height:] = mixing[:, width : width + height] @ entries[:height]
             entries[height:] += np.hstack([mixing[:, :width], mixing[:, width + height :]])
-            return RowStack(sp.csr_array(shape), Dense(slice(None), slice(None), entries))
+            return RowStack(_empty(shape), Dense(slice(None), slice(None), entries))
         mixing = sp.csr_array((values, (rows, columns)), shape=(count, height + shape[1]))
         of_rows = mixing[:, width : width + height]
         below = sp.hstack([mixing[:, :width] + of_rows @ self.sparse, mixing[:, width + height :]])
@@ -225,6 +237,12 @@ class RowStack:
             )
             dense = Dense(np.r_[rows, height + touched], columns, entries)
         return RowStack(sp.vstack([above, below], format="csr"), dense)
+
+
+@lru_cache(maxsize=16)
+def _empty(shape: tuple[int, ...]) -> Array:
+    """Shared, since SciPy takes longer to make one than a small model takes for a step."""
+    return sp.csr_array(shape)
 
 
 def _crossings(dense: Dense, shape: tuple[int, int]) -> tuple[Array, ...]:

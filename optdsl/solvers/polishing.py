@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from optdsl.analysis.split import Split
@@ -13,18 +15,19 @@ from optdsl.solvers.linear.refined import NO_WEIGHT, RIGID, Refined
 
 def polished(
     split: Split, system: System, x: Array, y: Array, z: Array, held: Array, balance: float
-) -> Evidence | None:
+) -> Iterator[Evidence]:
     """Entries that are `held` stay at z. The others keep to the side of their kink where z is."""
     width, stiffness = split.width, split.units.stiffness
     refined = Refined(system, stiffness)
     if not refined.factor(np.where(held, RIGID * stiffness, split.ridge + NO_WEIGHT * stiffness), balance):
-        return None
+        return
     x = np.where(held[:width], z[:width], x)
     y = np.where(held, y, np.where(z > split.knot, split.high, split.low))
     u = split.entries(x)
     forces = -split.slope(x) - split.pull(y + split.ridge * (u - split.centre))
     targets = np.where(held, z - u, 0.0)[width:]
-    dx, dy = refined.solve(forces, targets, 1e-14)
+    dx, dy = refined.solve(forces, targets, 1e-12)
     y += held * np.concatenate([refined.weights[:width] * dx, dy - split.ridge[width:] * targets])
     x = split.snapped(x + dx, z, held)
-    return Evidence(x, y, x) if np.isfinite(x).all() else None
+    if np.isfinite(x).all():
+        yield Evidence(x, y, x)

@@ -218,7 +218,9 @@ def test_a_refusal_names_the_term():
 )
 def test_a_defined_variable_is_substituted_away(model):
     rng = np.random.default_rng(0)
-    problem = od.parse("var x[8], r[300]\n" + model, A=rng.standard_normal((300, 8)), b=rng.uniform(1, 2, 300))
+    problem = od.parse(
+        "var x[8], r[300]\n" + model, A=rng.standard_normal((300, 8)), b=rng.uniform(1, 2, 300)
+    )
     assert "substituted = r" in str(problem.explain())
     result, other = problem.solve(tol=1e-10), problem.solve("interior-point", tol=1e-10)
     assert result.status == "optimal"

@@ -52,7 +52,8 @@ class Admm(Splitting):
         self._iteration_seconds = (
             6e-5 + 3 * products + 4e-8 * (size.unknowns + size.rows) + 2e-9 * sum(wholes) ** 1.5
         )
-        self.seconds = 3e-3 + _USUAL_ITERATIONS * self._iteration_seconds
+        is_curved = bool(composite.smooth.losses or composite.penalty.has_ridge or wholes)
+        self.seconds = 3e-3 + _USUAL_ITERATIONS * (1 if is_curved else 4) * self._iteration_seconds
         self.bytes = 8 * 35 * (size.unknowns + size.rows)
 
     def keeps(self, term: Term) -> bool:
@@ -108,9 +109,8 @@ class Admm(Splitting):
             rival = InteriorPoint(self.composite, Request(tol=self.request.tol))
         except Refusal:
             return math.inf
-        hands_over = self.request.solver == "auto" and rival.seconds > self.seconds
-        if hands_over and not isinstance(rival.system, ConjugateGradients):
-            return 2 * rival.seconds / self._iteration_seconds
+        if self.request.solver == "auto" and rival.seconds > self.seconds and not rival.is_out_of_reach:
+            return 2 * rival.measured_seconds / self._iteration_seconds
         return math.inf
 
 
@@ -194,12 +194,11 @@ class _State:
         split, z, y, x = self.split, self.z, self.y, self.u[: self.split.width]
         exact = (z == split.lower) | (z == split.upper) | ((z == split.knot) & (split.low < split.high))
         if self.polishes:
-            evidence = polished(split, self.system, x, y, z, exact, self.rho)
+            found = list(polished(split, self.system, x, y, z, exact, self.rho))
             self._factor()
-            if evidence is not None:
-                yield evidence
+            yield from found
         miss = split.entries(x) - z
-        minorant, slip = self.prox.value(z), 0.0
+        minorant = self.prox.value(z)
         for rows in split.owned_rows():
             minorant += float(y[rows] @ miss[rows])
         for part in (*split.terms, *split.epigraphs):
@@ -207,4 +206,4 @@ class _State:
             exact[part.rows] = isinstance(atom, Proximal) or (t == 0) | (domain_of(part.term)[0] > -math.inf)
         for cones in split.cones:
             exact[cones.tails] = z[cones.tails] + split.offset[cones.tails] == 0
-        yield Evidence(x, y, split.snapped(x, z, exact), minorant, slip)
+        yield Evidence(x, y, split.snapped(x, z, exact), minorant)

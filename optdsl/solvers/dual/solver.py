@@ -51,7 +51,11 @@ class DualDescent(Solver):
         rate = STREAM_RATE if dual.design.is_dense else SPARSE_RATE
         self.row_seconds = 2 * dual.design.cost / max(dual.height, 1) / rate + 2e-8
         sweeps = 15 if composite.loose else 8 * (1 + self._coupling())
+        if dual.design.cost <= 8 * dual.height and not dual.design.apply(np.ones(dual.penalty.size)).any():
+            sweeps = 3000  # rows of differences pass news on by one neighbour a sweep
         self.seconds = sweeps * (dual.height * self.row_seconds + OVERHEAD) + 10 * OVERHEAD
+        if self.finishes:
+            self.seconds = min(self.seconds, (1 + _PATIENCE) * newton_seconds(dual.design, dual.height))
 
     def _require_ridge_and_rows(self) -> None:
         composite, penalty = self.composite, self.composite.penalty

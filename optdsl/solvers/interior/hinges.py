@@ -143,8 +143,11 @@ class Hinges:
     def advance(self, primal: float, dual: float) -> None:
         advance(self.state, self.step, self.capped, primal, dual)
 
-    def sides(self) -> tuple[Array, Array]:
-        """Which hinges hold their entry at the knot, and which it has passed.
+    def cost(self) -> float:
+        return float(self.cap[: self.capped] @ self.state[EXCESS, : self.capped])
+
+    def holding(self) -> Array:
+        """Which hinges hold their entry at the knot.
 
         Of two complementary quantities, the one that the last step shrank the more is going to zero.
         """
@@ -154,4 +157,4 @@ class Hinges:
         passed[:capped] = (
             step[EXCESS, :capped] / state[EXCESS, :capped] > -step[PRICE, :capped] / state[ROOM, :capped]
         )
-        return tight & ~passed, passed
+        return tight & ~passed

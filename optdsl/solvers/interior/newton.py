@@ -11,6 +11,7 @@ import scipy.sparse as sp
 from optdsl.analysis.split import Split
 from optdsl.arrays import Array, norm
 from optdsl.certificates.kkt import Evidence
+from optdsl.codegen import vector_kernel
 from optdsl.operators.row_stack import Dense, RowStack
 from optdsl.solvers.interior.cones import Cones
 from optdsl.solvers.interior.curves import Curve
@@ -21,13 +22,30 @@ from optdsl.solvers.linear.refined import NO_WEIGHT, RIGID, Refined
 from optdsl.solvers.polishing import polished
 
 SOLVES = 4  # for each factorisation
+_UNBALANCED = 0.1  # of the gap
+_ACCURACY = 1e-7  # of a Newton step
+
+
+@vector_kernel
+def add_ridges(
+    u: Array, y: Array, ridge: Array, centre: Array, low: Array, knot: Array, units: Array, pulls: Array
+) -> tuple[float, float, float]:
+    """The whole pull on each entry. Returns their cost less the hinges', and the sizes of u and of the pulls."""
+    value = places = forces = 0.0
+    for j in range(len(u)):
+        stretch = u[j] - centre[j]
+        pulls[j] = y[j] + ridge[j] * stretch
+        value += 0.5 * ridge[j] * stretch**2 + low[j] * (u[j] - knot[j])
+        places += (u[j] / units[j]) ** 2
+        forces += (pulls[j] * units[j]) ** 2
+    return value, math.sqrt(places), math.sqrt(forces)
 
 
 class Newton:
     """If `elastic`, a constraint on a row may be broken at a price, so that the model has a solution."""
 
     def __init__(self, split: Split, system: System, elastic: bool) -> None:
-        self.split, self.system, self.width, self.elastic = split, system, split.width, elastic
+        self.split, self.system, self.width = split, system, split.width
         self.stiffness = split.units.stiffness
         self.curves = [Curve(split, part) for part in (*split.terms, *split.epigraphs)]
         self.parts: list[Part] = [*self.curves, *(Cones(split, cones) for cones in split.cones)]
@@ -47,12 +65,11 @@ class Newton:
         for curve in self.curves:
             curve.follow(self.hinges)
         self.pairs = self.hinges.pairs + sum(part.pairs for part in self.parts)
-        self.is_linear = not (self.parts or split.quadratic or split.ridge.any())
         self.least_weights = split.ridge + NO_WEIGHT * self.stiffness
         self.least_weights[self.fixed] = RIGID * self.stiffness[self.fixed]
         self.refined, self.base_y = Refined(system, self.stiffness), split.low.copy()
         self.kind: type[System] | None = None
-        self.polishes = False
+        self.cuts, self.extra, self.count = np.zeros(1, dtype=int), 0, 0
         self._start(lower)
 
     def _start(self, lower: Array) -> None:
@@ -90,29 +107,22 @@ class Newton:
         self.weights, self.y = self.least_weights.copy(), self.base_y.copy()
         self.gap = self.hinges.linearise(u, self.weights, self.y)
         self.gap += sum(part.linearise(u, self.weights, self.y) for part in self.parts)
-        self.slope, self.stretch = split.slope(self.x), u - split.centre
-        self.pulls = self.y + split.ridge * self.stretch
-        self.forces = -self.slope - split.pull(self.pulls)
-
-    def objective(self) -> float:
-        """Of the lifted model, roughly."""
-        split, hinges = self.split, self.hinges
-        smooth = (split.linear + self.slope) @ self.x / 2 + (self.pulls - self.y) @ self.stretch / 2
-        kinks = (
-            split.low @ (self.u - split.knot) + hinges.cap[: hinges.capped] @ hinges.state[1, : hinges.capped]
-        )
-        return float(
-            split.constant + smooth + kinks + sum(c.values.sum() for c in self.curves if not c.pairs)
+        slope, pulls = split.slope(self.x), np.empty_like(u)
+        costs = split.ridge, split.centre, split.low, split.knot
+        value, places, forces = add_ridges(u, self.y, *costs, split.units.entries, pulls)
+        self.forces = -slope - split.pull(pulls)
+        forces += norm(slope * split.units.entries[: self.width])
+        self.balance = min(max(forces / split.units.cost / max(places, 1.0), 1e-6), 1e6)
+        value += (split.linear + slope) @ self.x / 2 + self.hinges.cost()
+        self.objective = float(
+            split.constant + value + sum(c.values.sum() for c in self.curves if not c.pairs)
         )
 
     def _factor(self) -> bool:
         """Curved parts bring rows that change with each step, and so a system of their own."""
-        split, size, units = self.split, len(self.weights), self.split.units
-        sizes = (
-            norm(self.u / units.entries),
-            norm(self.pulls * units.entries) + norm(self.slope * units.entries[: self.width]),
-        )
-        self.balance = min(max(sizes[1] / units.cost / max(sizes[0], 1.0), 1e-6), 1e6)
+        if not self.parts:
+            return self.refined.factor(self.weights, self.balance)
+        split, size = self.split, len(self.weights)
         firsts = np.cumsum([size, *(part.unknowns for part in self.parts)])
         rows = [part.rows(int(first)) for part, first in zip(self.parts, firsts, strict=False)]
         self.cuts = np.cumsum([0, *(len(each.weights) for each in rows)])
@@ -134,7 +144,7 @@ class Newton:
         def laid_out(entries: Array, unknowns: Array, rows: Array) -> Array:
             return np.concatenate([entries[: self.width], unknowns, entries[self.width :], rows])
 
-        self.refined = Refined(system, laid_out(self.stiffness, own, stiffness), self.refined.caution)
+        self.refined.system, self.refined.stiffness = system, laid_out(self.stiffness, own, stiffness)
         return self.refined.factor(laid_out(self.weights, NO_WEIGHT * own, weights), self.balance)
 
     def _direction(self, target: float, second: float, accuracy: float) -> Array:
@@ -154,6 +164,9 @@ class Newton:
         values = targets + dy / self.refined.weights[len(dx) :]
         self.dx, height = dx[:width], size - width
         du = np.concatenate([self.dx, values[:height]])
+        self.curvature = float((self.split.ridge * du) @ du)
+        if self.split.quadratic:
+            self.curvature += float(self.dx @ self.split.quadratic.apply(self.dx))
         held = self.fixed[: len(self.fixed) - len(rows)]
         self.d_fixed = np.concatenate(
             [weights[held] * dx[held], dy[rows - width] - self.split.ridge[rows] * du[rows]]
@@ -165,10 +178,13 @@ class Newton:
         return np.r_[table[:, :2].max(axis=0), table[:, 2:].sum(axis=0)]
 
     def _lengths(self, rates: Array, share: float) -> tuple[float, float]:
-        primal, dual = (
-            share / max(rate, share) for rate in (rates[:2] if self.is_linear else [rates[:2].max()] * 2)
-        )
-        return primal, dual
+        """Unequal lengths leave some curvature unbalanced, so they are taken only while that is slight."""
+        primal, dual = (share / max(rate, share) for rate in rates[:2])
+        if not self.parts and (primal - dual) ** 2 * self.curvature <= _UNBALANCED * self._gap_after(
+            rates, primal, dual
+        ):
+            return primal, dual
+        return min(primal, dual), min(primal, dual)
 
     def _gap_after(self, rates: Array, primal: float, dual: float) -> float:
         return max(self.gap + primal * rates[2] + dual * rates[3] + primal * dual * rates[4], 0.0)
@@ -177,9 +193,12 @@ class Newton:
         """One step; returns its length, or 0 if none could be taken."""
         if not self._factor():
             return 0.0
-        target, second, share = 0.0, 0.0, 1.0
+        target, second, share, self.count = 0.0, 0.0, 1.0, self.count + 1
+        is_accurate = (
+            self.refined.error < _ACCURACY / 100 and self.count % 3
+        )  # then it is checked only at times
         if self.pairs:
-            rates = self._direction(0.0, 0.0, 1.0 if self.refined.error < 1e-11 and not self.parts else 1e-6)
+            rates = self._direction(0.0, 0.0, 1.0 if self.refined.error < 1e-4 else 1e-4)
             lengths = self._lengths(rates, 1.0)
             ratio = min(self._gap_after(rates, *lengths) / self.gap, 1.0)
             surprise = sum(part.surprise(lengths[0])[0] for part in self.parts)
@@ -187,7 +206,7 @@ class Newton:
             centring = max(ratio**3, min(0.5 * surprise / self.gap, 0.8) if surprise < math.inf else 0.8)
             target, second = centring * self.gap / self.pairs, 1.0 if min(lengths) > 0.1 else min(lengths)
             share = 0.99 if self.parts else 1 - min(max(ratio, 1e-3), 1e-2)
-        rates = self._direction(target, second, 1e-9)
+        rates = self._direction(target, second, 1.0 if is_accurate else _ACCURACY)
         primal, dual = self._lengths(rates, share)
         for _ in range(60 if self.curves else 0):
             met, foreseen = np.sum([curve.surprise(primal) for curve in self.curves], axis=0)
@@ -207,37 +226,31 @@ class Newton:
         """What the unbalanced forces are worth over a distance like x's own size."""
         return norm(self.forces * self.x)
 
-    def evidence(self) -> Iterator[Evidence]:
-        """Polished, then with exact zeros and bounds, and last as it is."""
+    def evidence(self, exact: bool, plain: bool) -> Iterator[Evidence]:
+        """If `exact`: polished, and then with only its zeros and bounds made exact. If `plain`: as it is."""
         split, hinges, x = self.split, self.hinges, self.x
         minorant = sum(part.minorant() for part in self.parts)
-        if self.polishes:
-            z, exact = np.clip(self.u, split.lower, split.upper), np.zeros(len(self.u), dtype=bool)
-            holding, _ = hinges.sides()
-            z[hinges.entry[holding]], exact[hinges.entry[holding]], exact[self.fixed] = (
-                hinges.knot[holding],
-                True,
-                True,
-            )
+        z, held = np.clip(self.u, split.lower, split.upper), np.zeros(len(self.u), dtype=bool)
+        if exact:
+            holding = hinges.holding()
+            z[hinges.entry[holding]] = hinges.knot[holding]
+            held[hinges.entry[holding]] = held[self.fixed] = True
             for part in self.parts:
-                part.mark_exact(exact, z)
-            if (
-                not self.parts
-                and (evidence := polished(split, self.system, x, self.y, z, exact, self.balance)) is not None
-            ):
-                yield evidence
-            yield Evidence(x, self.y, split.snapped(x, z, exact), minorant)
-        if not self.polishes or self.polishes == "reluctantly":
-            yield Evidence(x, self.y, split.snapped(x, self.u, np.zeros(len(self.u), dtype=bool)), minorant)
+                part.mark_exact(held, z)
+            if not self.parts:
+                yield from polished(split, self.system, x, self.y, z, held, self.balance)
+            yield Evidence(x, self.y, split.snapped(x, z, held), minorant)
+        if plain:
+            yield Evidence(x, self.y, split.snapped(x, z, np.zeros_like(held)), minorant)
 
 
 def _widened(quadratic: RowStack | None, hessians: list[Array], order: int) -> RowStack | None:
-    if not quadratic and not hessians:
-        return None
+    if not hessians and (not quadratic or quadratic.shape[0] == order):
+        return quadratic
     sparse = quadratic.sparse.copy() if quadratic else sp.csr_array((order, order))
     dense = quadratic.dense if quadratic else None
     if hessians:
-        total = sum(hessians) + (quadratic.as_sparse.toarray() if quadratic else 0.0)
+        total = sum(hessians) + (quadratic.as_dense() if quadratic else 0.0)
         sparse, dense = sp.csr_array((order, order)), Dense(slice(len(total)), slice(len(total)), total)
     elif dense and quadratic:
         dense = Dense(*(np.arange(quadratic.shape[0])[side] for side in dense[:2]), dense.entries)

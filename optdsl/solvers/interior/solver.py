@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 from optdsl.analysis import Composite
 from optdsl.analysis.lifting import has_rule
@@ -49,22 +50,34 @@ class InteriorPoint(Splitting):
         if not size.is_formed:
             raise Refusal("it factors matrices, and a map here is known only by its products")
         order = min(size.unknowns, size.rows or size.unknowns)
-        # Sparse maps with few entries a row are mostly local, and fill little.
-        crowding = min(size.sparse / max(size.rows, 1) / 30, 1.0) ** 3
+        # Sparse maps with few entries a row are mostly local, and fill as a grid does.
+        crowding = min(max(size.sparse / max(size.rows, size.unknowns) - 6, 0) / 30, 1.0) ** 3
+        filling = crowding * order**3 / 6 + (size.rows > 1.2 * size.unknowns) * 10 * order**1.5
         factor = (size.dense * (order + 40) + bool(size.dense) * order**3 / 4) / BLAS_RATE
-        factor += (10 * size.sparse + crowding * order**3 / 6) / SPARSE_RATE
+        factor += (10 * size.sparse + min(filling, order**3 / 50)) / SPARSE_RATE
         products = 10 * (size.dense / STREAM_RATE + size.sparse / SPARSE_RATE)
         self.seconds = 3e-3 + _USUAL_ITERATIONS * (
             4e-4 + factor + products + 1e-7 * (size.unknowns + size.rows)
         )
+        self.bytes = 8 * (40 * (size.unknowns + size.rows) + 2 * size.dense + 8 * size.sparse)
         if not composite.loose:  # a method that keeps the model whole also proves its answer by a duality gap
             self.seconds = 0.1 + 30 * self.seconds
+
+    @property
+    def is_out_of_reach(self) -> bool:
+        return isinstance(self.system, ConjugateGradients)
+
+    @property
+    def measured_seconds(self) -> float:
+        """An estimate from the lifted model itself."""
+        return _USUAL_ITERATIONS * (4e-4 + self.system.seconds(SOLVES))
 
     def keeps(self, term: Term) -> bool:
         return not isinstance(term.atom, Norm) and not has_rule(term.atom)
 
     def system_for(self, split: Split) -> System:
-        return cheapest_system(split.stack, split.quadratic, SOLVES, direct=True)
+        is_firm = (split.ridge > 0) | (split.lower > -math.inf) | (split.upper < math.inf)
+        return cheapest_system(split.stack, split.quadratic, SOLVES, True, is_firm[: split.width].all())
 
     def iterates(
         self, split: Split, x: Array, system: System, seeks_conflict: bool = False
@@ -75,22 +88,18 @@ class InteriorPoint(Splitting):
         constant = 0.0 if seeks_conflict else self.form.objective.constant
         best, idle, tries, short = math.inf, 0, 0, 0
         for _ in range(self.max_iter):
-            before = newton.gap
             length = newton.step()
-            objective = newton.objective()
             error = newton.gap + newton.dual_error()
-            size = min(abs(objective), abs(objective - constant))
-            is_promising = error <= max(tol * size, 1e-12 * split.units.cost) or not newton.pairs
+            size = min(abs(newton.objective), abs(newton.objective - constant))
+            is_near = error <= max(tol * size, 1e-12 * split.units.cost) or not newton.pairs
             best, idle = (error, 0) if error < 0.5 * best else (best, idle + 1)
-            short = short + 1 if length < 0.05 else 0
-            is_last = not length or idle > _PATIENCE or newton.gap < 1e-30 * split.units.cost < before
-            tries += is_promising
-            newton.polishes = (is_promising or is_last) and not seeks_conflict and split.has_exact_unknowns
-            if newton.polishes and (tries > 3 or is_last):
-                newton.polishes = "reluctantly"
+            short, tries = short + 1 if length < 0.05 else 0, tries + is_near
+            is_last = not length or idle > _PATIENCE or 0 < newton.gap < 1e-30 * split.units.cost
+            # Exact zeros are worth a few more steps, but not the answer.
+            exact = (is_near or is_last) and not seeks_conflict and split.has_exact_unknowns
+            evidence = partial(newton.evidence, exact, plain=not exact or tries > 3 or is_last)
+            is_promising = is_near or is_last or (seeks_conflict and error < 1e-2 * split.units.cost)
             is_doubtful = is_last or short >= 5 or idle >= 15 or tries > 6
-            may_run_away = idle > 0 or is_promising and split.has_asymptotes or not newton.pairs
-            is_promising = is_promising or is_last or (seeks_conflict and error < 1e-2 * split.units.cost)
-            yield Iterate(newton.evidence, is_promising, newton.dx if may_run_away else None, is_doubtful)
+            yield Iterate(evidence, is_promising, newton.dx if idle or is_near else None, is_doubtful)
             if is_last:
                 return

@@ -21,14 +21,21 @@ SYSTEMS: list[type[System]] = [
 
 
 def cheapest_system(
-    stack: RowStack, quadratic: RowStack | None, solves: float, direct: bool = False
+    stack: RowStack, quadratic: RowStack | None, solves: float, direct: bool = False, firm: bool = False
 ) -> System:
-    """The quickest for one factorisation and so many solves. `direct` avoids iterations wherever it can."""
+    """The quickest for one factorisation and so many solves. `direct` avoids iterations wherever it can.
+
+    Eliminating x first is the more accurate way if every unknown is `firm`, with some weight of its own,
+    and otherwise the less accurate.
+    """
     best, least = None, float("inf")
     for kind in SYSTEMS:
-        if kind.least_seconds(stack) < least and not (direct and kind is ConjugateGradients and best):
+        if kind.least_seconds(stack) < least and not (
+            direct and best and issubclass(kind, ConjugateGradients)
+        ):
             system = kind(stack, quadratic)
-            if (seconds := system.seconds(solves)) < least:
+            handicap = (0.8 if firm else 1.3) if isinstance(system, DenseRows) else 1.0
+            if (seconds := handicap * system.seconds(solves)) < least:
                 best, least = system, seconds
     assert best is not None
     return best

@@ -10,9 +10,10 @@ import numpy as np
 import scipy.sparse as sp
 
 from optdsl.arrays import Array
-from optdsl.codegen import kernel
 from optdsl.operators.row_stack import RowStack
+from optdsl.operators.storage import compressed
 from optdsl.solvers.base import BLAS_RATE, SPARSE_RATE, STREAM_RATE
+from optdsl.solvers.linear.bands import NARROWEST, add_to_band, factor_band, solve_band
 from optdsl.solvers.linear.base import OUT_OF_REACH, Normal, System
 
 _LARGEST_ORDER = 12_000
@@ -38,7 +39,7 @@ class DenseGram:
 
     @cached_property
     def _extra(self) -> Array:
-        return self.extra.as_sparse.toarray() if self.extra else None
+        return self.extra.as_dense() if self.extra else None
 
     def factor(self, diagonal: Array, weights: Array) -> bool:
         from scipy.linalg import lapack
@@ -54,48 +55,6 @@ class DenseGram:
         from scipy.linalg import blas
 
         return blas.dtrsv(self.root, blas.dtrsv(self.root, b, lower=1), lower=1, trans=1) if len(b) else b
-
-
-@kernel
-def add_to_band(band: Array, values: Array, columns: Array, starts: Array, weights: Array) -> None:
-    """band[j, k] holds the entry (j + k, j). A row's columns ascend."""
-    for row in range(len(weights)):
-        for first in range(starts[row], starts[row + 1]):
-            j, weighted = columns[first], weights[row] * values[first]
-            for second in range(first, starts[row + 1]):
-                band[j, columns[second] - j] += weighted * values[second]
-
-
-@kernel
-def factor_band(band: Array) -> bool:
-    """LDLᵀ in place, with the inverse pivots. LAPACK's is several times slower on narrow bands."""
-    order, width = band.shape
-    for j in range(order):
-        if not band[j, 0] > 0:
-            return False
-        inverse = 1 / band[j, 0]
-        band[j, 0] = inverse
-        for k in range(1, min(width, order - j)):
-            ratio = band[j, k] * inverse
-            for below in range(k, width):
-                band[j + k, below - k] -= ratio * band[j, below]
-            band[j, k] = ratio
-    return True
-
-
-@kernel
-def solve_band(band: Array, x: Array) -> None:
-    order, width = band.shape
-    for j in range(order):
-        total = x[j]
-        for k in range(min(width - 1, j), 0, -1):
-            total -= band[j - k, k] * x[j - k]
-        x[j] = total
-    for j in range(order - 1, -1, -1):
-        total = x[j] * band[j, 0]
-        for k in range(min(width, order - j) - 1, 0, -1):
-            total -= band[j, k] * x[j + k]
-        x[j] = total
 
 
 class BandedGram:
@@ -123,11 +82,11 @@ class BandedGram:
         )
 
     def factor(self, diagonal: Array, weights: Array) -> bool:
-        self.band, sparse = np.zeros((len(diagonal), int(self.band_width))), self.stack.sparse
+        self.band, sparse = np.zeros((len(diagonal), max(int(self.band_width), NARROWEST))), self.stack.sparse
         self.band[:, 0] = diagonal
         if self.extra:
             self.band[self.lower.col, self.lower.row - self.lower.col] += self.lower.data
-        add_to_band(self.band, sparse.data, sparse.indices, sparse.indptr, weights)
+        add_to_band(self.band, *compressed(sparse), weights)
         return factor_band(self.band)
 
     def inverse(self, b: Array) -> Array:
@@ -176,10 +135,7 @@ class DenseRows(System):
         if not self.is_formed or self.quadratic or self.height >= self.width:
             return math.inf
         is_in_reach = self.gram.seconds(0) < OUT_OF_REACH
-        # A free unknown makes this form the less accurate one, so it must win clearly.
-        return (
-            1.3 * self.gram.seconds(solves) + 2 * solves * self.product_seconds if is_in_reach else math.inf
-        )
+        return self.gram.seconds(solves) + 2 * solves * self.product_seconds if is_in_reach else math.inf
 
     def factor(self, weights: Array) -> bool:
         self.softness = 1 / weights[: self.width]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from optdsl.arrays import Array, norm
+from optdsl.codegen import vector_kernel
 from optdsl.solvers.linear.base import System
 
 NO_WEIGHT, RIGID = 1e-30, 1e30  # in units of stiffness
@@ -16,28 +17,39 @@ _SLACK = 1e-8
 _PASSES = 10
 
 
+@vector_kernel
+def regularise(
+    weights: Array, stiffness: Array, balance: float, width: int, slack: float, out: Array
+) -> None:
+    """Elimination in any order is stable while the product of the two sides' least pivots is not tiny."""
+    least = 1.0
+    for j in range(width):
+        least = min(least, weights[j] / (balance * stiffness[j]))
+    added = slack * balance if least < 1e4 * slack else 0.0
+    for j in range(width):
+        out[j] = weights[j] + added * stiffness[j]
+    softness = slack * max(_SLACK / max(least, _SLACK), 1e-7) / balance
+    rows, natural, softened = weights[width:], stiffness[width:], out[width:]
+    for j in range(len(rows)):
+        softened[j] = rows[j] * (natural[j] / (natural[j] + softness * rows[j]))
+
+
 class Refined:
     """`stiffness` is each weight's natural size. The regularisation is a small share of it."""
 
     def __init__(self, system: System, stiffness: Array, caution: float = 1.0) -> None:
         self.system, self.stiffness, self.caution = system, stiffness, caution
-        self.error = 0.0  # of the last refined solve, relative to its right side
+        self.error = 1.0  # relative, before refinement, of the last solve that was checked
 
     def factor(self, weights: Array, balance: float = 1.0) -> bool:
         """`balance` is how many times stiffer than its units the model has turned out to be."""
-        width, stiffness = self.system.width, balance * self.stiffness
-        self.weights, self._balanced, self._trust = weights, stiffness, None
-        least = float(np.min(weights[:width] / stiffness[:width], initial=1.0))
+        self.weights, self._balance, self._trust = weights, balance, None
+        regularised = np.empty_like(weights)
         while self.caution < 1e7:
-            # Elimination in any order is stable while the product of the two sides' least pivots is not tiny.
-            slack = self.caution * _SLACK
-            softness = slack * max(_SLACK / max(least, _SLACK), 1e-7)
-            columns, rows = weights[:width], weights[width:]
-            if least < 1e4 * slack:
-                columns = columns + slack * stiffness[:width]
-            if self.system.factor(
-                np.concatenate([columns, rows / (1 + softness * rows / stiffness[width:])])
-            ):
+            regularise(
+                weights, self.stiffness, balance, self.system.width, self.caution * _SLACK, regularised
+            )
+            if self.system.factor(regularised):
                 return True
             self.caution *= 10
         return False
@@ -50,6 +62,7 @@ class Refined:
         wanted = trust * np.concatenate([forces, targets])
         miss = wanted - trust * self._product(x, y)
         error, size = norm(miss), norm(wanted)
+        self.error = error / size if size else 0.0
         found: list[tuple[Array, Array]] = []
         while error > accuracy * size and len(found) < _PASSES:
             right_side = miss / trust
@@ -67,7 +80,6 @@ class Refined:
                 break
             x, y, miss = x + share * move[:width], y + share * move[width:], miss - share * effect
             error = norm(miss)
-        self.error = error / size if size else 0.0
         return x, y
 
     def _product(self, x: Array, y: Array) -> Array:
@@ -80,7 +92,7 @@ class Refined:
     def _trusts(self) -> Array:
         """A force on a stiff unknown hardly moves it, and the target of a soft row hardly pulls."""
         if self._trust is None:
-            width, stiffness = self.system.width, self._balanced
+            width, stiffness = self.system.width, self._balance * self.stiffness
             self._trust = np.sqrt(stiffness) / np.maximum(self.weights, stiffness)
             self._trust[width:] *= self.weights[width:]
         return self._trust

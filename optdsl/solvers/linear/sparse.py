@@ -23,7 +23,11 @@ class SparseLDL(System):
 
     @classmethod
     def least_seconds(cls, stack: RowStack) -> float:
-        return 1e-4 + (stack.dense.entries.size / 2e8 if stack.dense else 0.0)
+        return (
+            1e-4
+            + (stack.dense.entries.size / 2e8 if stack.dense else 0.0)
+            + 40 * stack.sparse.nnz / SPARSE_RATE
+        )
 
     @cached_property
     def _upper(self) -> Array:
