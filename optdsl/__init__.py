@@ -3,29 +3,52 @@
 Every function of the model language is also here, under the same name: `od.sumsq`, `od.group_l1`, ...
 """
 
-from collections.abc import Callable
+from importlib import import_module
+from typing import Any
 
 from optdsl import atoms
+from optdsl.atoms import Coupled, Proximal
+from optdsl.atoms.custom import Elementwise
 from optdsl.errors import DataError, ModelError, ParseError, ShapeError, UnsupportedError
-from optdsl.expressions import FUNCTIONS, Constraint, Expression, Parameter, Variable
+from optdsl.expressions import FUNCTIONS, Constraint, Curvature, Expression, Parameter, Sign, Variable
 from optdsl.planning import Plan
 from optdsl.problem import Problem, load, maximize, minimize, parse
 from optdsl.result import Result
 from optdsl.status import Progress, Status
+from optdsl.workflow.paths import Path
+from optdsl.workflow.validation import Stability, Study
+
+# Imported when first used, since some need scikit-learn.
+_LAZY = {
+    "Classifier": "integrations.estimators",
+    "Regressor": "integrations.estimators",
+    "from_cvxpy": "integrations.cvxpy_bridge",
+    "load_result": "workflow.saving",
+    "plot": "workflow.plots",
+    "save": "workflow.exporting",
+}
 
 __all__ = [
     "Constraint",
+    "Coupled",
+    "Curvature",
     "DataError",
+    "Elementwise",
     "Expression",
     "ModelError",
     "Parameter",
     "ParseError",
+    "Path",
     "Plan",
     "Problem",
     "Progress",
+    "Proximal",
     "Result",
     "ShapeError",
+    "Sign",
+    "Stability",
     "Status",
+    "Study",
     "UnsupportedError",
     "Variable",
     "atoms",
@@ -36,11 +59,16 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Callable[..., Expression]:
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        try:
+            return getattr(import_module(f"optdsl.{_LAZY[name]}"), name)
+        except ModuleNotFoundError as error:
+            raise ImportError(f"{name} needs {error.name}: pip install 'optdsl[sklearn]'") from error
     if name in FUNCTIONS:
         return FUNCTIONS[name]
     raise AttributeError(f"module 'optdsl' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return sorted({*__all__, *filter(str.isidentifier, FUNCTIONS)})
+    return sorted({*__all__, *_LAZY, *filter(str.isidentifier, FUNCTIONS)})

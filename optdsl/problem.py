@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from html import escape
 from os import PathLike
 from typing import Any
@@ -14,11 +15,12 @@ import numpy as np
 from optdsl import language
 from optdsl.analysis import Composite
 from optdsl.arrays import Array
+from optdsl.checkpoints import CheckpointedDriver
 from optdsl.errors import ModelError
 from optdsl.expressions import Constraint, Model, Parameter, Values, Variable, as_expression
 from optdsl.planning import Plan, make_plan
 from optdsl.result import Result
-from optdsl.running import analyse, make_request, run, thread_limit
+from optdsl.running import analyse, make_request, placed, run, thread_limit
 from optdsl.solvers import Driver
 from optdsl.status import Progress
 from optdsl.workflow.paths import Path, Walk
@@ -50,10 +52,11 @@ class Problem:
     def _repr_html_(self) -> str:
         return f"<pre>{escape(str(self))}</pre>"
 
-    def explain(self, solver: str = "auto", **settings: Any) -> Plan:
+    def explain(self, solver: str = "auto", *, cluster: Any = None, **settings: Any) -> Plan:
         """What `solve` would do with the same arguments, and why."""
         request = make_request(solver, **settings)
-        return make_plan(analyse(self.model, Values(seed=request.seed)), request, ask_all=True)
+        with placed(self.model, request, cluster):
+            return make_plan(analyse(self.model, Values(seed=request.seed)), request, ask_all=True)
 
     def solve(
         self,
@@ -68,13 +71,16 @@ class Problem:
         callback: Callable[[Progress], Any] | None = None,
         progress: bool | None = None,
         options: Mapping[str, Any] | None = None,
+        cluster: Any = None,
+        checkpoint: str | PathLike[str] | None = None,
     ) -> Result:
-        """Solve on the data as it is now; docs/solvers.md describes the arguments."""
+        """Solve on the data as it is now; docs/solvers.md and docs/clusters.md describe the arguments."""
         started = time.perf_counter()
         request = make_request(solver, tol, max_iter, time_limit, threads, seed, options)
-        with thread_limit(self.model, request):
+        with placed(self.model, request, cluster), thread_limit(self.model, request):
             plan = make_plan(analyse(self.model, Values(seed=request.seed)), request)
-            return run(plan, start, Driver(request, started, callback, progress))
+            driver = Driver if checkpoint is None else partial(CheckpointedDriver, checkpoint)
+            return run(plan, start, driver(request, started, callback, progress))
 
     def path(
         self,
@@ -91,8 +97,7 @@ class Problem:
         """A Result at each value of `param`, with the settings of `solve`; see docs/workflow.md."""
         walk = self._walk(param, settings)
         walk.callback, walk.progress = callback, progress
-        with thread_limit(self.model, walk.request):
-            return walk.path(walk.grid(values, count, ratio), start)
+        return walk.path(walk.grid(values, count, ratio), start)
 
     def cross_validate(
         self,
@@ -110,9 +115,7 @@ class Problem:
     ) -> Study:
         """Score each value of `param` by the loss on held-out rows; see docs/workflow.md."""
         walk = self._walk(param, settings)
-        with thread_limit(self.model, walk.request):
-            values = walk.grid(values, count, ratio)
-        return cross_validate(walk, values, folds, rows, stratify, groups, score)
+        return cross_validate(walk, walk.grid(values, count, ratio), folds, rows, stratify, groups, score)
 
     def bootstrap(
         self,
@@ -131,7 +134,8 @@ class Problem:
 
     def _walk(self, param: str | Parameter, settings: dict[str, Any]) -> Walk:
         started, request = time.perf_counter(), make_request(**settings)
-        varied = Varied(self.model, find_parameter(self.model, param), Values(seed=request.seed))
+        with thread_limit(self.model, request, blas=1):
+            varied = Varied(self.model, find_parameter(self.model, param), Values(seed=request.seed))
         return Walk(varied, request, started)
 
     def analyse(self, values: Values) -> Composite:

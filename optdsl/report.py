@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,20 @@ def report(result: Any) -> str:
     if scalars:
         lines += ["", *(f"{name} = {value + 0:.6g}" for name, value in scalars)]
     return "\n".join(lines)
+
+
+def table_text(columns: Mapping[str, Any], most: int, spaced: bool = False) -> str:
+    """At most `most` rows: the first, or else evenly spaced ones."""
+    count = len(next(iter(columns.values())))
+    shown = min(count, most)
+    rows = np.linspace(0, count - 1, shown).round().astype(int) if spaced else range(shown)
+    cells = [
+        [_shown(name), *(f"{c[k]:.6g}" if isinstance(c[k], float) else _shown(str(c[k])) for k in rows)]
+        for name, c in columns.items()
+    ]
+    padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in cells]
+    lines = ["  ".join(row) for row in zip(*padded, strict=True)]
+    return "\n".join(lines + [f"({shown} of {count:,} rows; --out saves all)"] * (shown < count))
 
 
 def _shown(label: str) -> str:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from optdsl import memory, threads
+from optdsl import memory, sessions, threads
 from optdsl.analysis import Composite, NormalForm
 from optdsl.analysis.sampling import sampled_if_large
 from optdsl.arrays import Array
@@ -19,8 +20,10 @@ from optdsl.expressions import Model, Values, Variable, as_expression
 from optdsl.expressions.spelling import Rewriter
 from optdsl.operators.low_rank import LowRank
 from optdsl.planning import Plan
+from optdsl.planning.placement import analyse_shards
 from optdsl.result import Result
 from optdsl.solvers import Driver, Request
+from optdsl.solvers.sharded import Consensus
 from optdsl.status import Progress, Status
 
 _LEAST_VECTORS = 6  # as long as x, in the analysis and the leanest solve
@@ -66,6 +69,8 @@ def make_request(
 
 def analyse(model: Model, values: Values, rewrite: Rewriter | None = None) -> Composite:
     with np.errstate(all="ignore"):
+        if model.is_sharded:
+            return analyse_shards(model, values, rewrite)
         form = sampled_if_large(NormalForm(model, values, rewrite))
         if words := memory.shortfall(8 * _LEAST_VECTORS * form.layout.size):
             raise UnsupportedError(f"any plan for {form.layout.size:,} unknowns {words}", memory.REMEDY)
@@ -74,6 +79,12 @@ def analyse(model: Model, values: Values, rewrite: Rewriter | None = None) -> Co
 
 def thread_limit(model: Model, request: Request, blas: int | None = None) -> Any:
     return threads.limited(request.threads if is_large(model) else 1, blas)
+
+
+def placed(model: Model, request: Request, cluster: Any) -> Any:
+    """The session that holds a solve's shards, if it has any."""
+    has_shards = cluster is not None or model.is_sharded or request.solver == Consensus.name
+    return sessions.placed(cluster, request.threads) if has_shards else nullcontext()
 
 
 def is_large(model: Model) -> bool:

@@ -58,14 +58,14 @@ def _pools(scipy_is_loaded: bool) -> list[Any]:
 
 
 @contextmanager
-def limited(count: int) -> Iterator[None]:
-    """At most `count` threads, and never more than the host program allows."""
+def limited(count: int, blas: int | None = None) -> Iterator[None]:
+    """At most `count` threads, and never more than the host program allows. BLAS may get fewer."""
     global _holders
     with _lock:
         if not _holders:
             for pool in _pools("scipy.linalg" in sys.modules):
                 is_scipys = "scipy" in os.path.basename(os.path.dirname(pool.filepath))
-                if (wanted := 1 if is_scipys else count) < (current := pool.num_threads):
+                if (wanted := 1 if is_scipys else blas or count) < (current := pool.num_threads):
                     _original[pool] = current
                     pool.set_num_threads(wanted)
         _holders += 1

@@ -50,7 +50,11 @@ class Kernel:
 
 
 def text_of(function: Callable[..., Any]) -> str:
-    """A function's source from its `def` on."""
+    """A function's source from its `def` on, or the text that tracing found for it."""
+    if (traced := getattr(function, "kernel_text", None)) is not None:
+        if not traced:
+            raise OSError("the function could not be traced")
+        return str(traced)
     text = textwrap.dedent(inspect.getsource(function))
     return text[text.index("def ") :]
 

@@ -42,14 +42,28 @@ def axis_labels(model: Model, values: Values | None = None) -> dict[str, tuple[L
     }
 
 
-def class_labels(model: Model, values: Values | None = None) -> dict[str, Labels]:
+def class_labels(model: Model, values: Values | None = None, encoding: str = "signs") -> dict[str, Labels]:
     """For each call of `signs`, in its user's words, the labels that became -1 and +1."""
     values = values or Values()
     return {
         node.words(): _as_labels(values.function(node).learned)
         for node in model.nodes
-        if isinstance(node, Call) and node.function.name == "signs"
+        if isinstance(node, Call) and node.function.name == encoding
     }
+
+
+def entry_names(
+    name: str, shape: tuple[int, ...], labels: tuple[Labels | None, ...], positions: Any
+) -> list[str]:
+    """For the entries of a variable at the flat `positions`: their labels, or else name[index]."""
+    places = (
+        ", ".join(
+            along[k] if along else str(k)
+            for along, k in zip(labels, np.unravel_index(position, shape), strict=True)
+        )
+        for position in positions
+    )
+    return [place if any(labels) else f"{name}[{place}]" if shape else name for place in places]
 
 
 def _as_labels(items: Any) -> Labels:

@@ -37,6 +37,10 @@ class Operator(ABC):
     @abstractmethod
     def adjoint(self, y: Array) -> Array: ...
 
+    def images(self, vectors: Array) -> Array:
+        """The image of each row of `vectors`, in one pass over the data where that can be."""
+        return np.array([self.apply(x) for x in vectors])
+
     def adjoints(self, vectors: Array) -> Array:
         """The adjoint of each row of `vectors`, in one pass over the data where that can be."""
         return np.array([self.adjoint(y) for y in vectors])

@@ -119,6 +119,10 @@ class SideBySide(Combination):
     def adjoint(self, y: Array) -> Array:
         return np.concatenate([part.adjoint(y) for part in self.parts])
 
+    def images(self, vectors: Array) -> Array:
+        spans = zip(self.parts, self.edges, self.edges[1:], strict=False)
+        return sum(part.images(vectors[:, a:b]) for part, a, b in spans)
+
     def adjoints(self, vectors: Array) -> Array:
         return np.hstack([part.adjoints(vectors) for part in self.parts])
 

@@ -192,6 +192,12 @@ def column_squares(entries: Array, weights: Array) -> Array:
 
 
 def gram(entries: Array, weights: Array) -> Array:
+    if sp.issparse(entries) and entries.nnz >= _COMPILED_FROM / 10:
+        rows, lower = entries.tocsr().astype(float, copy=False), np.zeros((entries.shape[1],) * 2)
+        rows = rows if rows.has_sorted_indices else rows.sorted_indices()
+        loops.add_outer_products(*compressed(rows), spread(weights, rows.shape[0]), lower)
+        lower.flat[:: len(lower) + 1] /= 2
+        return lower + lower.T
     if sp.issparse(entries):
         scaled = scale_rows(entries.astype(float, copy=False), np.sqrt(weights))
         return (scaled.T @ scaled).toarray()

@@ -15,7 +15,7 @@ from optdsl.result import Result
 from optdsl.running import starting_point
 from optdsl.workflow.varying import Varied, Weighting
 
-Solve = Callable[[float, Result | None], Result]
+Solve = Callable[[float], Result]
 
 _DECADES = 12  # searched each way
 
@@ -49,7 +49,7 @@ def _from_the_gradient(varied: Varied, weighting: Weighting, solve: Solve) -> fl
     if not held.any():
         return None
     if not held.all():
-        null = solve(np.inf, None)
+        null = solve(np.inf)
         if not null.status.is_solved:
             return None
         rest = starting_point(composite.form, null)
@@ -75,7 +75,7 @@ def _by_search(varied: Varied, solve: Solve, present: float) -> float | None:
 
     def size(value: float) -> float:
         if value not in sizes:
-            x = starting_point(form, solve(value, None))
+            x = starting_point(form, solve(value))
             sizes[value] = max(float(np.abs(penalty.apply(x)).max(initial=0)) for penalty in penalties)
         return sizes[value]
 

@@ -15,7 +15,7 @@ from optdsl.arrays import Array
 from optdsl.expressions import Expression
 from optdsl.planning import make_plan
 from optdsl.result import Result
-from optdsl.running import Outcome, result_of, run, starting_point
+from optdsl.running import Outcome, result_of, run, starting_point, thread_limit
 from optdsl.solvers import CoordinateDescent, Driver, Refusal, Request
 from optdsl.solvers.path import Follower
 from optdsl.status import Progress, Status
@@ -89,16 +89,18 @@ class Walk:
             return checked_values(self.varied.parameter, values)
         exact = replace(self.request, tol=min(self.request.tol, 1e-9))
         quiet, null = (replace(self, request=r, callback=None) for r in (self.request, exact))
-        return default_grid(
-            self.varied, lambda v, start: (null if v == np.inf else quiet).solve(v, start), count, ratio
-        )
+        with thread_limit(self.varied.model, self.request, blas=1):
+            return default_grid(
+                self.varied, lambda v: (null if v == np.inf else quiet).solve(v, None), count, ratio
+            )
 
     def solve(self, value: Array, start: Any) -> Result:
         now, request = time.perf_counter(), self.request
         if request.time_limit is not None:
             request = replace(request, time_limit=max(request.time_limit - (now - self.started), 0))
-        plan = make_plan(self.varied.at(value), request)
-        return run(plan, start, Driver(request, now, self._watch, self.progress))
+        with thread_limit(self.varied.model, request):
+            plan = make_plan(self.varied.at(value), request)
+            return run(plan, start, Driver(request, now, self._watch, self.progress))
 
     def _watch(self, progress: Progress) -> Any:
         return self.stop.is_set() or self.callback is not None and self.callback(progress)
@@ -110,7 +112,9 @@ class Walk:
     def path(self, values: Array, start: Any = None) -> Path:
         found: dict[int, Result] = {}
         try:
-            found.update(self._followed(values, start))
+            # Its products are small and many, and BLAS's waiting threads would hold up its own.
+            with thread_limit(self.varied.model, self.request, blas=1):
+                found.update(self._followed(values, start))
             for k, value in enumerate(values):
                 if k not in found or found[k].status is not Status.OPTIMAL:
                     found[k] = self.solve(value, found.get(k, start))

@@ -265,11 +265,12 @@ class _Rehearsed(Exception):
 
 def check_destination(path: FilePath, inputs: Iterable[FilePath] = (), suffixes: Sequence[str] = ()) -> None:
     """Raise now what `save` would raise after the solve, and refuse to replace one of its `inputs`."""
-    if not _is_image(path):
-        if not suffixes:
+    if suffixes and Path(path).suffix.lower() not in suffixes:
+        raise DataError(
+            f"cannot write {path} in that format", f"end its name in one of {', '.join(suffixes)}"
+        )
+    if not suffixes and not _is_image(path):
         result_suffix(path)
-    elif Path(path).suffix.lower() not in suffixes:
-        raise DataError(f"cannot write {path} in that format", f"end its name in one of {', '.join(suffixes)}")
     for source in inputs:
         with suppress(OSError):
             if os.path.samefile(os.path.expanduser(path), os.path.expanduser(source)):

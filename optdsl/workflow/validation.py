@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +15,7 @@ from optdsl import threads
 from optdsl.arrays import Array
 from optdsl.errors import ModelError
 from optdsl.expressions import Expression, Values
-from optdsl.expressions.labels import Labels, axis_labels
+from optdsl.expressions.labels import Labels, axis_labels, entry_names
 from optdsl.result import Result, entries_frame, named_node
 from optdsl.running import is_large
 from optdsl.status import Status
@@ -121,7 +122,15 @@ class Stability:
         return frame.sort("frequency", descending=True, maintain_order=True)
 
     def __repr__(self) -> str:
-        return f"<Stability over {len(self.values)} values of {self.param}, from {self.draws} samples>"
+        lines = [
+            f"Share of {self.draws} bootstrap samples that select an entry, at {self.param} = {np.round(self.values[-1], 8)}:"
+        ]
+        for name, table in self.frequencies.items():
+            shares = table[-1].ravel()
+            top = np.argsort(-shares, kind="stable")[: min(np.count_nonzero(shares), 20)]
+            names = entry_names(name, table.shape[1:], self.labels[name], top)
+            lines += [f"  {share:4.0%}  {label}" for share, label in zip(shares[top], names, strict=True)]
+        return "\n".join(lines + [f"  {self.unsolved} fits are not solved"] * bool(self.unsolved))
 
 
 def cross_validate(
@@ -219,6 +228,7 @@ def _simplicity(split: Rows, steady: Values, path: Path) -> Array:
 def _run_all(walk: Walk, tasks: Sequence[Callable[[], Any]]) -> list[Any]:
     """On threads where the data is large. On small data they would only queue for the interpreter."""
     workers = min(walk.request.threads, len(tasks)) if is_large(walk.varied.model) else 1
+    walk.request = replace(walk.request, threads=max(walk.request.threads // workers, 1))
     pending, results = iter(enumerate(tasks)), [None] * len(tasks)
 
     def work() -> None:
@@ -230,7 +240,7 @@ def _run_all(walk: Walk, tasks: Sequence[Callable[[], Any]]) -> list[Any]:
                 walk.stop.set()
                 raise
 
-    with threads.limited(walk.request.threads if workers == 1 and is_large(walk.varied.model) else 1):
+    with threads.limited(1) if workers > 1 else nullcontext():
         threads.in_parallel(work, [()] * workers)
     return results
 
