@@ -16,6 +16,7 @@ from optdsl.problem import Problem, load, maximize, minimize, parse
 from optdsl.result import Result
 from optdsl.status import Progress, Status
 from optdsl.workflow.paths import Path
+from optdsl.workflow.streams import solve_stream
 from optdsl.workflow.validation import Stability, Study
 
 # Imported when first used, since some need scikit-learn.
@@ -56,6 +57,7 @@ __all__ = [
     "maximize",
     "minimize",
     "parse",
+    "solve_stream",
 ]
 
 

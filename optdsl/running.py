@@ -24,6 +24,7 @@ from optdsl.planning.placement import analyse_shards
 from optdsl.result import Result
 from optdsl.solvers import Driver, Request
 from optdsl.solvers.sharded import Consensus
+from optdsl.solvers.stochastic.growing import from_growing_sample
 from optdsl.status import Progress, Status
 
 _LEAST_VECTORS = 6  # as long as x, in the analysis and the leanest solve
@@ -94,7 +95,10 @@ def is_large(model: Model) -> bool:
 def run(plan: Plan, start: Any, driver: Driver) -> Result:
     """Carry out a plan."""
     composite, form = plan.composite, plan.composite.form
-    x = starting_point(form, start)
+    is_sampled = isinstance(start, str) and start == "sample"
+    x = starting_point(form, None if is_sampled else start)
+    if is_sampled and not composite.conflict:
+        x = from_growing_sample(composite, plan.request.seed, x)
     if composite.conflict:
         status, verdict = Status.INFEASIBLE, infeasible(composite.conflict)
     else:

@@ -119,6 +119,8 @@ class Separable:
 
     def value(self, x: Array) -> float:
         grouped = sum(cost.weights @ cost.sizes(x) for cost in self.group_costs)
+        if np.ndim(self.ridge) and not (self.entry_costs or np.any(self.linear) or np.any(self.centre)):
+            return float(0.5 * np.einsum("j,j,j->", self.ridge, x, x) + grouped + self.constant)  # one pass
         return float(self.entry_values(x).sum() + grouped + self.constant)
 
     def change(self, x: Array, new: Array) -> float:

@@ -127,6 +127,11 @@ class Index(Moving):
         data = target.args[0] if isinstance(target, Parameter) else target
         if any(isinstance(item, str) for item in items) or getattr(data, "is_uneven", False):
             return super().shape(target, key=key)
+        rows = items[0]
+        is_list = len(items) == 1 and isinstance(rows, np.ndarray) and rows.ndim == 1 and target.ndim > 0
+        # Unsigned, a negative index is huge, so one quick pass shows the usual case to be in range.
+        if is_list and rows.dtype in (np.int32, np.int64) and _highest(rows) < target.shape[0]:
+            return (len(rows), *target.shape[1:])
         return cls(items).value(hollow(target.shape)).shape
 
     def value(self, target: Any) -> Any:
@@ -152,6 +157,11 @@ class Index(Moving):
             picked = target[self.key]
             return picked.toarray() if sp.issparse(picked) and picked.ndim == 1 else picked
         return (target if isinstance(target, np.ndarray) else numeric(target))[self.key]
+
+
+def _highest(indices: Array) -> float:
+    highest = int(indices.view(f"u{indices.itemsize}").max(initial=0))
+    return highest if highest <= np.iinfo(indices.dtype).max else math.inf
 
 
 def _is_block(rows: Any, columns: Any = slice(None), *more: Any) -> bool:

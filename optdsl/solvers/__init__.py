@@ -14,13 +14,16 @@ from optdsl.solvers.least_squares import LeastSquares
 from optdsl.solvers.multipliers import MULTIPLIER_METHODS
 from optdsl.solvers.pairs import KernelExpansion, PairDescent
 from optdsl.solvers.primal_dual import PrimalDual
+from optdsl.solvers.sharded import Consensus
 from optdsl.solvers.spectral.determinant import DeterminantNewton
 from optdsl.solvers.spectral.factored import LowRankCompletion
 from optdsl.solvers.spectral.splitting import LowRankSplitting
+from optdsl.solvers.stochastic import Hogwild, StochasticGradient
 from optdsl.solvers.substitution import after_substitution
 from optdsl.solvers.thresholding import Thresholding
 
 SOLVERS: list[type[Solver]] = [
+    Consensus,
     PrimalDual,
     LeastSquares,
     Filtering,
@@ -35,6 +38,8 @@ SOLVERS: list[type[Solver]] = [
     Thresholding,
     *MULTIPLIER_METHODS,
     *map(after_substitution, (LeastSquares, *DESCENT_SOLVERS, CoordinateDescent, Fista)),
+    StochasticGradient,
+    Hogwild,
     DualNewton,
     InteriorPoint,
     Admm,

@@ -1,0 +1,278 @@
+"""One row a step through generated kernels, on any number of threads, with no locks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from optdsl import threads
+from optdsl.analysis.objective import positive
+from optdsl.analysis.overlap import is_everywhere, usages
+from optdsl.analysis.rows import Family, Kind, Op, Rows
+from optdsl.arrays import Array, spread
+from optdsl.codegen import Program
+from optdsl.expressions import Variable
+from optdsl.operators.storage import compressed
+from optdsl.solvers.budget_prox import Prox
+from optdsl.solvers.stochastic.dealing import Deck, column_of, dealing_keys
+from optdsl.solvers.stochastic.engine import Engine, Level
+from optdsl.solvers.stochastic.kernels import SCORE, SENSE, STEP, SurveyWriter, VisitWriter, record_columns, survey, visit
+from optdsl.solvers.stochastic.touches import Touches
+from optdsl.solvers.stochastic.writing import RowWriter
+
+_SLICE_WORK = 1e8  # multiply-adds between chances to stop
+_RESHUFFLED_UP_TO = 2**17  # rows; more are visited in a new order of spans
+_PROBED_ROWS = 2000
+
+
+def aligned(size: int, real: Any) -> Array:
+    """Zeros that start on a cache line and share none with other arrays."""
+    room = np.zeros(size + 64, real)
+    return room[-room.ctypes.data % 64 // room.itemsize :][:size]
+
+
+class Fused(Engine):
+    """`scheme` says what threads share: "shared" all, "blocks" disjoint blocks in turn, "replicas" nothing."""
+
+    writer = VisitWriter
+
+    def __init__(
+        self, rows: Rows, random: np.random.Generator, real: Any, hands: int, scheme: str, may_remember: bool
+    ) -> None:
+        super().__init__(rows, random)
+        self.real, self.hands, self.scheme, self.remembers = real, hands, scheme, False
+        layout, used = rows.form.layout, usages(rows)
+        self.variables = {v: Touches(used[v], place, self.penalty, real) for v, place in layout.slices.items()}
+        self.x = {variable: aligned(own.size, real) for variable, own in self.variables.items()}
+        self.units = dict.fromkeys(self.variables, 1.0)
+        self.columns = {family: record_columns(family) for family in rows.families}
+        for columns in self.columns.values():
+            columns.extend([None] * (may_remember and None not in columns))
+        self.visits = {family: self._visit_writer(family) for family in rows.families}
+        self.reducers: dict[Family, VisitWriter] = {}
+        self.surveys = {family: SurveyWriter(family, list(self.variables)) for family in rows.families}
+        self._arrays: dict[Op, Array] = {}
+        self.drift: dict[Variable, Array] = {}
+        self.replicated = [
+            variable
+            for variable, usage in used.items()
+            if hands > 1 and (scheme == "replicas" or (scheme == "blocks" and any(map(is_everywhere, usage.sites))))
+        ]
+        self._is_calibrated, self._sweeps = False, 0
+        # Rows may see each unknown only a few times in a pass, and then one pass is too short to anneal in.
+        touched = sum(np.count_nonzero(own.counts) * own.width for own in self.variables.values())
+        touches = sum(own.total for own in self.variables.values())
+        self._typical = touches / max(touched, 1)
+        self.first_rate = 0.25 * self.count / max(touches, 1)
+        self.first_cycle = int(np.clip(math.ceil(600 / max(self._typical, 1)), 1, 4))
+        self.sampled = min(max(_PROBED_ROWS / self.count, 0.005), 1.0)
+
+    def _visit_writer(self, family: Family, remembers: bool = False) -> VisitWriter:
+        return self.writer(family, self.variables, self.columns[family], self.real, remembers)
+
+    def programs(self) -> list[Program]:
+        return [writer.program for writer in (*self.visits.values(), *self.surveys.values())]
+
+    @cached_property
+    def decks(self) -> dict[Family, Deck]:
+        deals = self.scheme == "blocks" and self.hands > 1
+        return {
+            family: Deck(family, columns, self.real, self.hands, dealing_keys(family) * deals, self.random)
+            for family, columns in self.columns.items()
+        }
+
+    @cached_property
+    def _samples(self) -> dict[Family, Array]:
+        return {family: deck.sample(int(self.sampled * family.count)) for family, deck in self.decks.items()}
+
+    @cached_property
+    def _scored(self) -> dict[Family, Array]:
+        return self._samples
+
+    def argument(self, family: Family, role: str, owner: Any) -> Any:
+        """What a kernel's parameter stands for."""
+        match role:
+            case "x" | "unit" | "drift":
+                return {"x": self.x, "unit": self.units, "drift": self.drift}[role][owner]  # type: ignore[index]
+            case "width" | "first":
+                return np.uint64(owner if role == "width" else owner.first)
+            case "records" | "numbers":
+                return getattr(self.decks[family], role)
+            case "entries" | "columns" | "starts":
+                return compressed(owner.array)[("entries", "columns", "starts").index(role)]
+            case "number":
+                return float(owner.array[0, 0])
+            case "column" | "array":
+                if owner not in self._arrays:
+                    array = column_of(owner)
+                    is_readable = array.dtype.isnative and array.dtype.char != "e"
+                    self._arrays[owner] = array if is_readable else array.astype(float)
+                return self._arrays[owner]
+            case "memory":
+                if owner not in self.memory:
+                    self.memory[owner] = np.zeros(family.count * getattr(owner, "op", owner).width)
+                return self.memory[owner]
+            case "dual_step":
+                return self.dual_steps[owner]
+            case "squares":
+                return np.zeros(0)
+        return self.variables[owner].fields[role]
+
+    def _arguments(self, writer: RowWriter, own: Mapping[Any, Array] | None = None) -> list[Any]:
+        return [own[key] if own and key in own else self.argument(writer.family, *key) for key in writer.parameters]
+
+    def _visit(self, family: Family, mode: int, spans: Array, rate: float = 0.0, own: Any = None) -> float:
+        writer = self.visits[family]
+        return writer.program[visit](mode, spans, np.full(len(spans), rate), *self._arguments(writer, own))
+
+    def load(self, x: Array) -> None:
+        for variable, own in self.variables.items():
+            self.x[variable][:] = x[own.place]
+
+    def point(self) -> Array:
+        x = np.concatenate(list(self.x.values()), dtype=float)
+        if self._untouched is not None:
+            index, values = self._untouched
+            x[index] = values
+        return self.penalty.clip(x)
+
+    @cached_property
+    def _untouched(self) -> tuple[Array, Array] | None:
+        """The entries that no row reads, and where their penalty alone puts them."""
+        if all(own.counts.all() for own in self.variables.values()):
+            return None
+        x, is_idle = np.concatenate(list(self.x.values()), dtype=float), self.touches() == 0
+        best = self._prox(x - 1e100 * self.penalty.linear, np.full(len(x), 1e100))
+        index = np.flatnonzero(is_idle & (np.abs(best) < 1e50))
+        return index, np.where(np.abs(best[index]) < 1e-60, 0.0, best[index])
+
+    @cached_property
+    def _prox(self) -> Prox:
+        return Prox(self.rows.composite)
+
+    def touches(self) -> Array:
+        return np.concatenate([own.per_entry(own.counts) for own in self.variables.values()])
+
+    def paces(self) -> Array:
+        paces = (self.units[v] * own.per_entry(own.fields["pace"].astype(float)) for v, own in self.variables.items())
+        return np.concatenate(list(paces))
+
+    def calibrate(self) -> None:
+        self._sense(list(self.variables))
+        self._is_calibrated = True
+
+    def _sense(self, variables: list[Variable]) -> None:
+        """Unknowns that more rows touch than most take shorter steps, as they would under AdaGrad."""
+        chosen = {variable: self.variables[variable] for variable in variables}
+        squares = {("squares", v): np.zeros(1 if own.is_pooled else own.size) for v, own in self.variables.items()}
+        seen = 0
+        for family, deck in self.decks.items():
+            needs_all = any(op.variable in chosen and not chosen[op.variable].is_pooled for op in family.sites)
+            needs_all &= any(op.kind is Kind.SPARSE for op in family.ops) or self.sampled * family.work < 1e6
+            spans = deck.sample(family.count) if needs_all else self._samples[family]
+            self._visit(family, SENSE, spans, own=squares)
+            seen += int(np.sum(spans[:, 1] - spans[:, 0]))
+        for variable, own in chosen.items():
+            sums = squares["squares", variable] * (self.count / seen)
+            curvatures = positive(sums / max(own.total, 1) if own.is_pooled else sums * own.per_entry(own.share))
+            self.units[variable] = 1 / float(typical := np.exp(np.mean(np.log(curvatures))))
+            if not (own.is_pooled and self._is_calibrated):
+                damping = np.sqrt(2 / (1 + own.counts / max(self._typical, 1)))
+                own.set("pace", damping if own.is_pooled else own.per_entry(damping) * typical / curvatures, False)
+
+    def score(self) -> float:
+        return sum(self._visit(family, SCORE, spans) for family, spans in self._scored.items())
+
+    def rehearse(self, rate: float) -> None:
+        for family, spans in self._samples.items():
+            self._visit(family, STEP, spans, rate)
+
+    def end_trials(self) -> None:
+        """Shuffling a deck changes what its sample holds, so then all its rows are scored."""
+        small = {family: deck for family, deck in self.decks.items() if deck.count <= _RESHUFFLED_UP_TO}
+        self._scored = self._samples | {family: deck.sample(deck.count) for family, deck in small.items()}
+
+    def sweep(self, level: Level, slices: int = 1) -> Iterator[float]:
+        work = sum(family.work for family in self.decks)
+        # Curvature changes quickly only at first.
+        is_mixed = len(self.decks) > 1 or self.replicated or (self._drifting and self._sweeps < 2)
+        self._sweeps += 1
+        slices = max(slices, math.ceil(work / _SLICE_WORK), 4 if is_mixed and self.count >= 256 else 1)
+        for deck in self.decks.values():
+            if deck.count <= _RESHUFFLED_UP_TO or self.remembers:
+                deck.shuffle()
+        for done, dealt in enumerate(zip(*(deck.deal(slices) for deck in self.decks.values()), strict=True)):
+            for family, rounds in zip(self.decks, dealt, strict=True):
+                for k, hands in enumerate(rounds):
+                    self._round(family, hands, level, (done + k / len(rounds)) / slices, 1 / len(rounds) / slices)
+            if self._is_calibrated and self._drifting and not self.remembers:
+                self._sense(self._drifting)
+            yield (done + 1) / slices
+
+    @cached_property
+    def _drifting(self) -> list[Variable]:
+        """Variables whose curvature changes with the iterate, and is cheap to sense again."""
+        if all(output.term or output.op.is_affine for family in self.decks for output in family.outputs):
+            return []
+        is_sparse = any(op.kind is Kind.SPARSE for family in self.decks for op in family.ops)
+        return [variable for variable, own in self.variables.items() if own.is_pooled or not is_sparse]
+
+    def _round(self, family: Family, hands: list[Array], level: Level, start: float, length: float) -> None:
+        writer = (self.reducers if self.remembers else self.visits)[family]
+        shared = {("x", variable): self.x[variable] for variable in self.replicated}
+        # A lost update would spoil the sum of the remembered slopes for good, so each thread keeps its own.
+        shared |= {("drift", variable): total for variable, total in self.drift.items() if self.hands > 1}
+        copies = [{key: _replica(array) for key, array in shared.items()} for _ in hands]
+        tasks = [
+            (STEP, spans, level(start + length * (np.arange(len(spans)) + 0.5) / max(len(spans), 1)))
+            + (*self._arguments(writer, own),)
+            for spans, own in zip(hands, copies, strict=True)
+        ]
+        threads.in_parallel(writer.program[visit], tasks)
+        for (role, variable), array in shared.items():
+            change = sum(own[role, variable] - array for own in copies)
+            array += change if role == "drift" else change * self.joining(self.variables[variable], length)
+
+    def joining(self, own: Touches, length: float) -> Array:
+        """The replicas' changes add up where each saw few rows, and are averaged where each has settled."""
+        alone = np.exp(-own.counts * length / (4 * self.hands))
+        return own.per_entry((1 + (self.hands - 1) * alone) / self.hands)
+
+    def reduce_variance(self) -> None:
+        self.reducers = self.reducers or {family: self._visit_writer(family, True) for family in self.decks}
+        self.remembers, self.memory = True, {}
+        self.drift = {variable: aligned(own.size, float) for variable, own in self.variables.items()}
+
+    def settled(self, rate: float) -> Array:
+        steps = rate * self.paces() / np.maximum(self.touches(), 1)
+        pull = np.concatenate(list(self.drift.values())) + spread(self.penalty.linear, len(steps))
+        return self._prox(self.point() - steps * pull, steps)
+
+    def survey(self, x: Array, gradient: Array = None) -> float:
+        def of_rows(writer: SurveyWriter, first: int, last: int, out: Array) -> float:
+            own = {("x", variable): x[touches.place] for variable, touches in self.variables.items()}
+            own |= {("gradient", variable): out[touches.place] for variable, touches in self.variables.items()}
+            rows = np.uint64(first), np.uint64(last)
+            return writer.program[survey](gradient is not None, *rows, *self._arguments(writer, own))
+
+        outs = [np.zeros(0 if gradient is None else len(x)) for _ in range(self.hands - 1)]
+        outs, loss = [np.zeros(0) if gradient is None else gradient, *outs], 0.0
+        for family, writer in self.surveys.items():
+            pieces = self.hands * math.ceil(family.work / (self.hands * _SLICE_WORK))
+            cuts = [family.count * k // pieces for k in range(pieces + 1)]
+            for first in range(0, pieces, self.hands):
+                tasks = [(writer, cuts[first + k], cuts[first + k + 1], out) for k, out in enumerate(outs)]
+                loss += sum(threads.in_parallel(of_rows, tasks))
+        for out in outs[1:]:
+            outs[0] += out
+        return loss
+
+
+def _replica(array: Array) -> Array:
+    replica = aligned(len(array), array.dtype)
+    replica[:] = array
+    return replica

@@ -1,0 +1,238 @@
+"""Step sizes: a short trial, the rules for plain steps, and the control of variance-reduced ones.
+
+The rules 1/(kμ) and θ/√k are those of Nemirovski, Juditsky, Lan and Shapiro, "Robust stochastic approximation",
+2009; the randomised and two-phase methods are Ghadimi and Lan's, "Stochastic first- and zeroth-order methods",
+2013; the trial is Bottou's, "Stochastic gradient descent tricks", 2012.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from optdsl.analysis.rows import Output
+from optdsl.arrays import Array
+from optdsl.certificates import Verdict
+from optdsl.operators import Matrix
+from optdsl.solvers.base import Step
+from optdsl.solvers.stochastic.engine import Engine
+
+RULES = ("adaptive", "inverse", "robust", "constant", "randomised", "two-phase")
+_CANDIDATES = 5  # of the two-phase method
+_MOST_SETBACKS = 30
+
+
+def tried_rate(engine: Engine, x: Array, rate: float) -> float:
+    """The rate that does best on the sample, found by steps of 3 from `rate`. It leaves x loaded."""
+
+    def score(rate: float) -> float:
+        engine.load(x)
+        engine.rehearse(rate)
+        value = engine.score()
+        return value if math.isfinite(value) else math.inf
+
+    engine.load(x)
+    before, best = engine.score(), score(rate)
+    for factor in (3.0, 1 / 3):
+        first = rate
+        for _ in range(60 if factor < 1 or best <= before else 0):
+            trial = score(rate * factor)
+            is_harmful = factor < 1 and best > before + 1e-6 * abs(before)
+            if not (trial < best or is_harmful):
+                break
+            rate, best = rate * factor, trial
+        if rate != first:
+            break
+    engine.load(x)
+    return rate
+
+
+@dataclass
+class Course:
+    """What the schedules share: the best point so far, and the passes and time that are left."""
+
+    engine: Engine
+    judge: Callable[[Array], Verdict]
+    x: Array
+    verdict: Verdict
+    rate: float
+    limit: int
+    deadline: float
+    passes: int = 0
+    setbacks: int = 0
+    ceiling: float = math.inf  # of the rate
+
+    def judged(self, x: Array) -> Step:
+        verdict = self.judge(x) if np.isfinite(x).all() else Verdict(math.inf)
+        if verdict.objective <= self.verdict.objective:
+            self.x, self.verdict = x, verdict
+        elif not math.isfinite(verdict.objective):
+            x, verdict = self.x, self.verdict
+        if self.setbacks and not verdict.message:
+            verdict = replace(verdict, message=f"steps that were too long were shortened {self.setbacks} times")
+        return Step(self.passes, x, verdict)
+
+    def fall_back(self, factor: float) -> None:
+        self.ceiling, self.setbacks = self.rate / 2, self.setbacks + 1
+        self.rate *= factor
+        self.engine.load(self.x)
+
+
+class Cycles:
+    """Plain steps, in cycles that double in length. Each ends at a point worth checking.
+
+    The adaptive rule lets the rate fall to zero in each cycle, and the last cycle ends with the user's limits.
+    """
+
+    def __init__(self, course: Course, rule: str, mu: float | None) -> None:
+        self.course, self.engine, self.rule, self.mu = course, course.engine, rule, mu
+        self._scores = (0.0, 0.0)  # at a cycle's start, and a little way into it
+
+    def run(self, once: bool = False) -> Iterator[Step]:
+        course, length = self.course, self.engine.first_cycle
+        while course.setbacks < _MOST_SETBACKS:
+            left, is_first = course.limit - course.passes, not course.passes
+            x = yield from self._cycle(left if left < 2 * length and not once else min(length, left))
+            if x is None:
+                course.fall_back(0.25)
+                if course.passes >= course.limit:
+                    yield course.judged(course.x)
+                continue
+            before = course.verdict.objective
+            yield (step := course.judged(x))
+            if time.perf_counter() >= course.deadline:
+                course.deadline = math.inf  # what time is left goes to short, gentle steps
+                course.rate /= 10
+            if once:
+                return
+            if step.verdict is not None and step.verdict.objective > before and self.rule == "adaptive":
+                course.rate = course.ceiling = course.rate / 3
+                self.engine.load(course.x)
+                length = max(length // 4, self.engine.first_cycle)
+                continue
+            if self.rule == "adaptive":
+                # The rise after a restart is the noise at the full rate. It should be a few times the gain.
+                start, peak = self._scores
+                rise, gain = peak - start, start - self.engine.score()
+                course.rate *= 0.5 if rise > 8 * gain else 2.0 if rise < 0.5 * gain and not is_first else 1.0
+                course.rate = min(course.rate, course.ceiling)
+            elif self.rule in ("randomised", "two-phase"):
+                course.rate /= math.sqrt(2)
+            length *= 1 if is_first else 2
+
+    def _rate(self, done: int, length: int, hurry: float, fraction: Array) -> Array:
+        rate, passes = self.course.rate, self.course.passes + fraction
+        if self.rule == "adaptive":
+            return rate * (1 - np.maximum((done + fraction) / length, hurry))
+        if self.rule == "inverse":
+            return 1 / (self.mu * passes + 1 / rate)
+        return rate / np.sqrt(1 + passes / self.engine.sampled) if self.rule == "robust" else rate + 0 * fraction
+
+    def _cycle(self, length: int) -> Generator[Step, None, Array]:
+        """The cycle's point, or None if it diverged."""
+        course, engine, began = self.course, self.engine, time.perf_counter()
+        picks = {"randomised": 1, "two-phase": _CANDIDATES}.get(self.rule, 0)
+        stops, kept, total, count = sorted(length * engine.random.random(picks)), [], 0.0, 0
+        slices, score, hurry = math.ceil(16 / length) if picks or self.rule == "robust" else 1, engine.score(), 0.0
+        for done in range(length):
+            for fraction in engine.sweep(partial(self._rate, done, length, hurry), slices):
+                if done + fraction <= 2 and not engine.score() <= score + 100 * abs(score) + 1e-300 and score:
+                    return None
+                if self.rule == "robust":
+                    total, count = total + engine.point(), count + 1
+                while stops and stops[0] <= done + fraction:
+                    kept.append(engine.point())
+                    stops.pop(0)
+                hurry = (time.perf_counter() - began) / max(course.deadline - began, 1e-9)
+                if hurry >= 1:
+                    return engine.point()
+                yield Step(course.passes)
+            course.passes += 1
+            if done == length // 8:
+                self._scores = score, engine.score()
+        x = total / count if count else min(kept, key=self._steepness) if kept else engine.point()
+        return engine.penalty.clip(x) if np.isfinite(x).all() and math.isfinite(engine.score()) else None
+
+    def _steepness(self, x: Array) -> float:
+        if self.rule == "randomised":
+            return 0.0
+        self.engine.survey(x, gradient := np.zeros(len(x)))
+        return float(np.sum(self.engine.penalty.violations(x, -gradient) ** 2))
+
+
+class Reduced:
+    """Variance-reduced steps: SAGA (Defazio, Bach and Lacoste-Julien, 2014), whose rate need not fall.
+
+    For smooth losses the rate grows while the objective falls. With kinks any rate is stable, and it is set to
+    balance the moves of x and of the slopes, as in Applegate et al., "Practical large-scale linear programming", 2021.
+    """
+
+    def __init__(self, course: Course) -> None:
+        self.course, self.engine = course, course.engine
+        families = self.engine.rows.families
+        self._paces = self.engine.paces()
+        self._reach = {
+            output: self._reach_of(output) * self.engine.batch * sum(other.op.width for other in family.outputs)
+            for family in families
+            for output in family.outputs
+            if output.is_kinked
+        }
+        is_all_kinked = all(o.is_kinked or o.op.is_affine for family in families for o in family.outputs)
+        self._ceiling = math.inf if is_all_kinked else course.rate
+
+    def _reach_of(self, output: Output) -> Array:
+        """How far a unit of a row's slope moves that row's own argument, at a rate of 1."""
+        assert output.term is not None
+        argument, slices = output.term.argument, self.engine.rows.form.layout.slices
+        matrices = ((block if isinstance(block, Matrix) else block.matrix(), v) for v, block in argument.blocks.items())
+        reach = argument.scale**2 * sum(matrix.T.column_squares(self._paces[slices[v]]) for matrix, v in matrices)
+        return np.where(reach > 0, reach, reach.max() or 1.0)
+
+    def _restart(self) -> None:
+        self.engine.load(self.course.x)
+        self.engine.reduce_variance()
+
+    def run(self) -> Iterator[Step]:
+        course, engine = self.course, self.engine
+        self._restart()
+        last, slopes = Step(0, course.x, course.verdict), {}
+        is_fresh = True
+        while course.setbacks < _MOST_SETBACKS:
+            engine.dual_steps = {output: 0.95 / (course.rate * reach) for output, reach in self._reach.items()}
+            # Checks cost a pass or two, so they grow rarer. The first pass only fills the memory.
+            length = min(2 + course.passes // 8, 200)
+            for done in range(min(length, course.limit - course.passes)):
+                rate = 0.0 if is_fresh and not done else course.rate
+                for _ in engine.sweep(partial(np.full_like, fill_value=rate)):
+                    yield Step(course.passes)
+                course.passes += 1
+                if time.perf_counter() >= course.deadline:
+                    break
+            x, is_fresh = engine.settled(course.rate), False
+            yield (step := course.judged(x))
+            assert step.verdict is not None and last.verdict is not None
+            now, best = step.verdict.objective, course.verdict.objective
+            if step.x is not x or (now > best + 10 * abs(best) and now > 10 * last.verdict.objective):
+                course.fall_back(0.25)
+                self._restart()
+                self._ceiling, is_fresh = min(self._ceiling, course.rate) if self._reach else math.inf, True
+            elif self._reach:
+                self._balance(x - last.x, slopes)
+            elif abs(now - last.verdict.objective) > 1e-13 * abs(now):
+                course.rate *= 1.2 if now < last.verdict.objective else 0.5
+            else:
+                course.rate *= 1.0 if step.verdict.gap <= last.verdict.gap else 0.8
+            last, slopes = step, {output: engine.memory[output].copy() for output in self._reach if not is_fresh}
+
+    def _balance(self, move: Array, slopes: dict[Output, Array]) -> None:
+        engine, course = self.engine, self.course
+        primal = float(np.sum(move**2 * engine.touches() / self._paces)) / engine.batch
+        dual = sum(float(self._reach[key] @ (engine.memory[key] - old) ** 2) for key, old in slopes.items())
+        if primal > 0 and dual > 0:
+            change = np.clip((math.sqrt(primal / dual) / course.rate) ** 0.5, 0.25, 4)
+            course.rate = min(course.rate * float(change), self._ceiling)
