@@ -12,7 +12,7 @@ from optdsl.operators import Matrix, Operator
 from optdsl.operators.deflated import Deflated
 from optdsl.operators.storage import row_chunks
 
-_SHIFTS = (0.0, 1e-13, 1e-11, 1e-9, 1e-6, 1e-3, 1.0, 1e3)
+SHIFTS = (0.0, 1e-13, 1e-11, 1e-9, 1e-6, 1e-3, 1.0, 1e3)
 
 
 def hessian(
@@ -54,7 +54,7 @@ class Factorization:
     With a shift, a solve runs far along any direction of no curvature in which the right side points.
     """
 
-    def __init__(self, matrix: Array, shifts: tuple[float, ...] = _SHIFTS) -> None:
+    def __init__(self, matrix: Array, shifts: tuple[float, ...] = SHIFTS) -> None:
         from scipy.linalg import lapack
 
         diagonal = matrix.diagonal()

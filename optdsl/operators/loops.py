@@ -64,6 +64,17 @@ def add_squared_rows(matrix: Array, weights: Array, out: Array) -> None:
 
 
 @kernel
+def add_outer_products(data: Array, indices: Array, starts: Array, weights: Array, out: Array) -> None:
+    """The lower triangle of Σ weights[i] * line_i line_iᵀ, for lines with ascending indices."""
+    for i in range(len(weights)):
+        first = np.uint64(starts[i])
+        for p in range(first, np.uint64(starts[i + 1]) if weights[i] else first):
+            amount, row = weights[i] * data[p], indices[p]
+            for q in range(first, p + np.uint64(1)):
+                out[row, indices[q]] += amount * data[q]
+
+
+@kernel
 def copy_rows(matrix: Array, index: Array, scale: Array, out: Array) -> None:
     for k in range(len(index)):
         source = index[k]

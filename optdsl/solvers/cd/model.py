@@ -11,14 +11,13 @@ from optdsl.analysis import Curvatures
 from optdsl.analysis.hessian import Factorization
 from optdsl.arrays import Array
 from optdsl.operators.storage import compressed
-from optdsl.solvers.base import BLAS_RATE, CACHED_RATE, SPARSE_RATE
+from optdsl.solvers.base import BLAS_RATE, CACHED_RATE, OVERHEAD, SPARSE_RATE
 from optdsl.solvers.cd import kernels
 from optdsl.solvers.cd.columns import Columns
 from optdsl.solvers.cd.sketch import Sketch
 from optdsl.solvers.cd.tasks import TaskColumns
 
 _SINGLE_FROM = 200_000  # stored entries, from which single precision pays for its narrower reach
-_HESSIAN_SWEEPS = 12  # the Hessian is formed if that costs no more than this many sweeps
 
 
 class Model:
@@ -29,10 +28,18 @@ class Model:
 
     The step starts at zero, so single precision errs by a share of the step, not of x. The next model is
     built from an exact gradient, and makes up for it.
+
+    The Hessian is formed if that costs less than the number of `sweeps` that are expected.
     """
 
     def __init__(
-        self, columns: Columns, curvatures: Curvatures, gradient: Array, size: int, allows_single: bool
+        self,
+        columns: Columns,
+        curvatures: Curvatures,
+        gradient: Array,
+        size: int,
+        allows_single: bool,
+        sweeps: int = 12,
     ) -> None:
         self.storage: tuple[Array, ...]
         self.columns, self.curvatures, self.size = columns, curvatures, size
@@ -40,7 +47,8 @@ class Model:
         self.left = self.right = np.empty((size, 0))
         self.sweep_seconds = 2 * columns.stored / (SPARSE_RATE if columns.is_sparse else CACHED_RATE)
         is_cheap = (
-            count**2 <= columns.stored and self.hessian_seconds(count) <= _HESSIAN_SWEEPS * self.sweep_seconds
+            count**2 <= columns.stored
+            and self.hessian_seconds(count) <= sweeps * self.sweep_seconds + OVERHEAD
         )
         self.is_hessian = is_cheap or bool(curvatures.coupled) or not columns.has_factor
         if self.is_hessian:

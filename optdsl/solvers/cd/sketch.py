@@ -121,7 +121,9 @@ class Sketch(Operator):
         return self.units * _in_single_precision(self.lines, y)
 
     def columns(self, index: Array) -> Matrix:
-        return Matrix(self.lines[index, : self.shape[0]].T * self.units[index])
+        block = storage.gather_columns(self.lines[:, : self.shape[0]].T, index)
+        block *= self.units[index]
+        return Matrix(block)
 
     def rows(self, index: Array | slice) -> Operator:
         lines = self.lines[:, : self.shape[0]][:, index]

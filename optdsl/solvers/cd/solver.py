@@ -18,6 +18,7 @@ from optdsl.codegen import Program
 from optdsl.solvers.base import OVERHEAD, Refusal, Request, Solver, Step
 from optdsl.solvers.cd import kernels
 from optdsl.solvers.cd.columns import Columns, columns_of
+from optdsl.solvers.cd.coupling import newton_on_face, should_decouple
 from optdsl.solvers.cd.model import Model
 from optdsl.solvers.cd.sketch import Sketch
 from optdsl.solvers.cd.subproblem import Subproblem, Tactics
@@ -141,7 +142,11 @@ class CoordinateDescent(Solver):
     def _is_crowded(self, point: Point) -> bool:
         """Whether gathering the columns in play would cost about as much as sketching them all."""
         pressures = self.penalty.pressures(point.x, -point.gradient)
-        return np.count_nonzero(np.isfinite(pressures) & (pressures > 0)) > 0.15 * len(pressures)
+        moving = np.mean(pressures == np.inf)
+        entering = np.mean(pressures > 0) - moving
+        # Many are pressed at the start, but few may stay. On tall data a quadratic's few need one Hessian.
+        is_wide = self.penalty.size >= max(2000, self.smooth.height / 3) or not self.smooth.is_quadratic
+        return entering > (0.15 if is_wide else 0.3 * moving if moving * self.penalty.size > 200 else 1)
 
     def _solve_sketch(self, start: Point, sketch: Sketch) -> Generator[Step, None, Array]:
         """The solution of the model with the sketch for its design, as far as that is worth having."""
@@ -171,7 +176,8 @@ class CoordinateDescent(Solver):
             self.curvatures = self.smooth.curvatures(point.u, self.caution)
         index, novelty = self._working_set(point)
         reduction = self._reduction(gap, tol or self.request.tol, novelty)
-        curvatures = self.curvatures
+        decouples = should_decouple(self.curvatures, len(index))
+        curvatures = self.curvatures.decoupled() if decouples else self.curvatures
         for _ in range(20):
             target = yield from self._minimise_model(point, curvatures, index, reduction)
             new, length = self._line_search(point, index, target)
@@ -180,6 +186,9 @@ class CoordinateDescent(Solver):
                 break
             curvatures = curvatures._replace(diagonal=4 * curvatures.diagonal)
         self.caution = max(self.caution / 10, 1e-12) if length == 1 else min(self.caution * 30, 1.0)
+        if decouples and novelty < 0.3:
+            target = newton_on_face(new, self.columns, self.penalty.restricted(index))
+            new = self._line_search(new, index, target)[0]
         return new
 
     def _working_set(self, point: Point) -> tuple[Array, float]:
@@ -221,7 +230,9 @@ class CoordinateDescent(Solver):
         self.columns.select(index)
         size, gradient = len(index) - len(self.eliminated), point.gradient[index]
         gradient[size:] += spread(self.penalty.linear, self.penalty.size)[self.eliminated]
-        model = Model(self.columns, curvatures, gradient, size, self.allows_single)
+        model = Model(
+            self.columns, curvatures, gradient, size, self.allows_single, self.tactics.recent_sweeps + 3
+        )
         x, before = point.x[index], self.sweeps
         if not size:
             self.sweeps += 1

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from optdsl.analysis import Face, Separable
-from optdsl.analysis.hessian import Factorization
+from optdsl.analysis.hessian import SHIFTS, Factorization
 from optdsl.arrays import Array
 from optdsl.atoms import Groups
 from optdsl.solvers.base import BLAS_RATE, OVERHEAD
@@ -18,6 +19,7 @@ from optdsl.solvers.prox import table_of
 
 _ROUND = 5  # sweeps between extrapolations
 _MEMORY = 10  # sweeps whose steps span an extrapolation
+_ALWAYS_WORTH = 5 * OVERHEAD  # of an exact solve, for the digits that it gives
 _LARGEST_EXACT = 6000
 
 
@@ -32,6 +34,7 @@ class Tactics:
     # Estimated seconds of sweeping not yet matched by exact solves. Spending about as much on each means
     # that the pair is never much slower than the better of the two.
     credit: float = 3 * OVERHEAD
+    recent_sweeps: int = 0  # that the last model took
 
 
 class Subproblem:
@@ -56,28 +59,27 @@ class Subproblem:
     def sweeps(self, reduction: float) -> Iterator[None]:
         """Yields after each sweep. Ends once a sweep's step is `reduction` times the first one's."""
         tactics, everything = self.tactics, np.arange(len(self.blocks))
-        active, target, done = everything, None, 0
+        active, history = everything, []
         while True:
             for turn in range(_ROUND):
                 # Blocks that stood still are visited again at the start of the next round.
-                progress = self._sweep(active if turn else everything, done % _MEMORY)
-                done, target = done + 1, reduction**2 * progress if target is None else target
+                history.append(self._sweep(active if turn else everything, len(history) % _MEMORY))
+                tactics.recent_sweeps, excess = len(history), history[-1] / (reduction**2 * history[0] or 1)
                 if not turn and tactics.order in ("cyclic", "shuffled"):
                     active = np.flatnonzero(self._gains)
                 yield
-                if not progress > target:
+                if not excess > 1:
                     break
-            face = None
-            if tactics.solves_exactly and tactics.credit > 0:
-                face = Face(self.penalty, self.x)
-                if self._solve_exactly(face):
-                    if not progress > target:
-                        return
-                    continue
-            if not progress > target:
+            earlier = history[-_MEMORY:]
+            pace = math.log(earlier[0] / earlier[-1]) / len(earlier) if excess > 1 and earlier[0] else 0.0
+            ahead = math.log(excess) / max(pace, 1e-9) * self._sweep_seconds if excess > 1 else 0.0
+            budget = min(tactics.credit, max(2 * ahead, _ALWAYS_WORTH)) if tactics.solves_exactly else 0.0
+            face = Face(self.penalty, self.x) if excess > 1 or budget > 0 else None
+            solved = face is not None and self._solve_exactly(face, budget)
+            if face is None or not excess > 1:
                 return
-            if tactics.extrapolates:
-                self._extrapolate(face or Face(self.penalty, self.x), min(done, _MEMORY))
+            if tactics.extrapolates and not solved:
+                self._extrapolate(face, min(len(history), _MEMORY))
 
     def _sweep(self, blocks: Array, record: int) -> float:
         model, tactics, state = self.model, self.tactics, self.model.state
@@ -133,28 +135,25 @@ class Subproblem:
         step = -Factorization(hessian).solve(slopes + moves @ face.slopes) @ moves
         self._step_on(face, step, (1.0, 0.4))
 
-    def _solve_exactly(self, face: Face) -> bool:
-        """Newton's steps on the face, for as long as they leave it and the credit lasts."""
+    def _solve_exactly(self, face: Face, budget: float) -> bool:
+        """Newton's steps on the face, for as long as they leave it; false if none fits in `budget` seconds."""
         tactics, model = self.tactics, self.model
         chosen = np.flatnonzero(face.movable)
         forming = 0.0 if model.is_hessian else model.hessian_seconds(len(chosen))
-        solving = (
-            len(chosen) ** 3 / 3 / BLAS_RATE + len(chosen) ** 2 * 1e-8 + self._sweep_seconds + 2 * OVERHEAD
-        )
-        if not 0 < len(chosen) <= _LARGEST_EXACT or tactics.credit < forming + solving:
+        solving = len(chosen) ** 2 * (len(chosen) / 6 / BLAS_RATE + 3e-9) + self._sweep_seconds + 2 * OVERHEAD
+        if not 0 < len(chosen) <= _LARGEST_EXACT or budget < forming + solving:
             return False
         tactics.credit -= forming
-        hessian, allowance = model.hessian(chosen), tactics.credit + forming
-        while allowance > 0 and len(chosen):
-            tactics.credit, allowance = tactics.credit - solving, allowance - solving / 4
+        hessian = model.hessian(chosen)
+        for _ in range(int((budget + 20 * OVERHEAD) / solving)):
+            tactics.credit -= solving
             step = np.zeros(len(self.x))
-            step[chosen] = -Factorization(hessian + face.hessian(chosen)).solve(
-                (self._slopes() + face.slopes)[chosen]
-            )
+            factors = Factorization(hessian + face.hessian(chosen), SHIFTS[1:])
+            step[chosen] = -factors.solve((self._slopes() + face.slopes)[chosen])
             if not self._step_on(face, step, (1.0, 0.3, 0.03)):
                 break
             face = Face(self.penalty, self.x)
-            if (kept := face.movable[chosen]).all():
+            if (kept := face.movable[chosen]).all() or not kept.any():
                 break
             chosen, hessian = chosen[kept], hessian[np.ix_(kept, kept)]
         return True
