@@ -28,6 +28,7 @@ from optdsl.solvers.stochastic.growing import from_growing_sample
 from optdsl.status import Progress, Status
 
 _LEAST_VECTORS = 6  # as long as x, in the analysis and the leanest solve
+_MANY_PIXELS = 2**16  # from here kernels gain from threads, though BLAS does not
 _THREADED_FROM = 2**19  # entries in the model's largest array
 
 
@@ -79,7 +80,10 @@ def analyse(model: Model, values: Values, rewrite: Rewriter | None = None) -> Co
 
 
 def thread_limit(model: Model, request: Request, blas: int | None = None) -> Any:
-    return threads.limited(request.threads if is_large(model) else 1, blas)
+    if is_large(model):
+        return threads.limited(request.threads, blas)
+    has_image = any(variable.size >= _MANY_PIXELS for variable in model.variables)
+    return threads.limited(request.threads if has_image else 1, blas=1)
 
 
 def placed(model: Model, request: Request, cluster: Any) -> Any:
