@@ -18,7 +18,7 @@ _NARROW = 8  # cells for each stored entry, up to which the dense product is by 
 
 
 class Rbf(Function):
-    """The matrix exp(−gamma ‖xᵢ − zⱼ‖²), computed as needed. The zⱼ are the rows of `centres`, or else of x."""
+    """The matrix exp(−gamma ‖xᵢ − zⱼ‖²), computed as needed. The zⱼ are the rows of `centres`, or of x."""
 
     name = "rbf"
     raw = data_only = True

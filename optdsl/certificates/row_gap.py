@@ -18,6 +18,13 @@ from optdsl.certificates.verdict import DUALITY_GAP, Verdict, relative
 from optdsl.status import Status
 
 _MARGIN = 16 * EPSILON
+_SETTLED = 8  # checks in a row that bring no better gap
+
+
+def _noise(loss: Loss, t: Array, values: Array) -> float:
+    """How far the rounding of its argument can raise a loss. At a kink this is so whatever the multiplier."""
+    error = 2 * EPSILON * (np.abs(t) + np.abs(loss.offset))
+    return loss.weighted(np.maximum(loss.atom.value(t + error), loss.atom.value(t - error)) - values)
 
 
 class RowGaps:
@@ -34,11 +41,12 @@ class RowGaps:
             tol,
         )
         self.low, self.high = np.empty((2, len(columns)))
+        self._best, self._idle = math.inf, 0
         for loss in losses:
             self.low[loss.rows], self.high[loss.rows] = slope_ends(loss.atom, loss.factor)
 
     def judge(self, u: Array, alpha: Array, penalty: float, penalty_gap: Callable[[Array], float]) -> Verdict:
-        """`penalty` is the rest of the objective. Its gap, at the balanced multipliers, is found only if it matters."""
+        """`penalty` is the rest of the objective. Its gap is asked for only if it matters."""
         arguments = [loss.argument(u) for loss in self.losses]
         values = [loss.atom.value(t) for loss, t in zip(self.losses, arguments, strict=True)]
         own = penalty + sum(loss.weighted(f) for loss, f in zip(self.losses, values, strict=True))
@@ -56,6 +64,10 @@ class RowGaps:
             gap += loss.weighted(f + loss.atom.conjugate(slope) - slope * t)
             rounding += _MARGIN * loss.weighted(np.abs(slope) * (np.abs(t) + np.abs(loss.offset)))
         size = min(abs(own), abs(objective))
+        self._idle = 0 if relative(gap, size) < 0.7 * self._best else self._idle + 1
+        self._best = min(self._best, relative(gap, size))
+        if self._idle >= _SETTLED:
+            rounding += sum(map(_noise, self.losses, arguments, values))
         target = max(self.tol * size, rounding)
         if not gap <= target:
             return Verdict(objective, relative(gap, size))
@@ -72,9 +84,10 @@ class RowGaps:
         low, high, columns = self.low, self.high, self.columns
         if not columns.size:
             return alpha
-        allowance = _MARGIN * (np.abs(alpha) @ np.abs(columns) + np.abs(self.linear))
+        allowance, sizes = 0.0, np.abs(columns)
         for attempt in range(12):
             miss = alpha @ columns + self.linear
+            allowance = np.maximum(allowance, _MARGIN * (np.abs(alpha) @ sizes + np.abs(self.linear)))
             if np.all(np.abs(miss) <= allowance):
                 return alpha
             if attempt < 3:

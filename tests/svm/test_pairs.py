@@ -168,3 +168,13 @@ def test_a_kernel_is_convex_only_if_scaled_alike_on_both_sides():
     K, y = od.rbf(d["X"], 0.5), d["y"]
     found = [od.quad_form(a, Q).curvature for Q in (K, -2 * K, y[:, None] * K * y, K * y)]
     assert found == ["convex", "concave", "convex", "unknown"]
+
+
+def test_a_badly_conditioned_matrix_is_handed_over():
+    d, w = data(150, 6), cp.Variable(6)
+    X = d["X"] * np.geomspace(1e-2, 1e3, 6)
+    loss = cp.sum(cp.pos(1 - cp.multiply(d["y"], X @ w + cp.Variable())))
+    optimum = cp.Problem(cp.Minimize(cp.sum_squares(w) / 2 + 100 * loss)).solve(cp.CLARABEL)
+    result = model(f"0.5*quad_form(y*a, K) - sum(a) {BOX}", d, K=X @ X.T, C=100).solve(tol=1e-4)
+    assert result.status == "optimal"
+    assert result.objective == pytest.approx(-optimum, rel=1e-4)

@@ -140,14 +140,17 @@ def test_corner_cases_have_their_closed_forms():
     fewer = min(np.sum(d["y"] > 0), np.sum(d["y"] < 0))
     assert_solved(model("sum(hinge(y*u)) + sumsq(w)", d, X=sp.csr_array((80, 12))), 2 * fewer)
     assert_solved(od.parse("var w\nminimize hinge(w) + w^2"), 0.75)
+    exact_fit = model("l1(u - 100) + sumsq(w)", d).solve("cd")
+    assert exact_fit.status == "optimal"
+    assert exact_fit["b"] == pytest.approx(100, rel=1e-14)
 
 
 def test_several_free_entries_with_a_linear_term():
     d, (w, b, rho) = data(), (cp.Variable(12), cp.Variable(), cp.Variable())
     margins = cp.multiply(d["y"], d["X"] @ w + b)
-    known = cp.Problem(cp.Minimize(cp.sum_squares(w) - 50 * rho + cp.sum(cp.pos(rho - margins))))
+    known = cp.Problem(cp.Minimize(cp.sum_squares(w) - 20 * rho + cp.sum(cp.pos(rho - margins))))
     text = "var w[12], b, rho\nminimize sumsq(w) - {}*rho + sum(pos(rho - y*(X@w + b)))"
-    assert_solved(od.parse(text.format(50), X=d["X"], y=d["y"]), known.solve(cp.CLARABEL))
+    assert_solved(od.parse(text.format(20), X=d["X"], y=d["y"]), known.solve(cp.CLARABEL))
     with pytest.raises(od.UnsupportedError):  # unbounded, which is for another solver to prove
         od.parse(text.format(500), X=d["X"], y=d["y"]).solve("cd")
 

@@ -186,7 +186,7 @@ def sweep(
 def extrapolate(
     rows: Array, table: Array, order: Array, inverse: Array, x: Array, thin: Array, momentum: float
 ) -> float:
-    """Carry the multipliers on, as x and the state have been; then correct those for rows that meet a bound or kink.
+    """Carry the multipliers on, as x and the state have been; correct those where a row meets a kink or end.
 
     Returns by how much the conjugates rose over the last sweep.
     """

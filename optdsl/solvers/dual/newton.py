@@ -1,4 +1,4 @@
-"""Proximal steps on all multipliers at once. Each rounds the losses' kinks, and Newton's method solves that."""
+"""Proximal steps on all multipliers at once. Each rounds the kinks, and Newton's method solves that."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def newton_seconds(design: Operator, moving: int) -> float:
 
 
 class Newton:
-    """Goes on from a sweeper's state. The kink of a row is rounded over softness * NORM for a unit of alpha."""
+    """Goes on from a sweeper's state. A row's kink is rounded over softness * NORM for a unit of alpha."""
 
     def __init__(self, sweeper: Sweeper, u: Array) -> None:
         self.design, self.table, self.x, self.u = sweeper.design, sweeper.table, sweeper.x, u
@@ -98,7 +98,7 @@ class Newton:
     def _search(
         self, table: Array, u: Array, shift: Array, alpha: Array, decrease: float, bend: float
     ) -> tuple[float, Array]:
-        """The step, at most 1, where the slope is zero, and the multipliers there. Only rows that change are read."""
+        """The best step up to 1, and the multipliers there. Only rows that change are read."""
         from scipy.optimize import brentq
 
         new = self._responses(table, u + shift)

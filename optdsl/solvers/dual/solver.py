@@ -80,7 +80,7 @@ class DualDescent(Solver):
             raise Refusal("the dual needs a ridge on every entry but a few free ones")
 
     def _coupling(self) -> float:
-        """A typical row's curvature through the ridge, against that of its own conjugate. Sweeps grow with it."""
+        """A typical row's curvature through the ridge, against its conjugate's. Sweeps grow with it."""
         dual, loss = self.dual, self.dual.losses[0]
         count = min(loss.rows.stop, _SAMPLED_ROWS)  # type: ignore[union-attr]
         squares = dual.design.rows(slice(0, count)).column_squares(

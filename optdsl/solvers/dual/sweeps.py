@@ -104,6 +104,7 @@ class Sweeper:
         kept, moved, squares, gap = self._run(kernels.sweep, order, margin)
         if len(self.dual.free):
             gap += self._move_anchors()
+        gap = max(gap, 0.0)
         self._visited, self._gaps = order, [*self._gaps[-3:], gap]
         return order[:kept], moved, (squares / max(moved, 1)) ** 0.5, gap
 
@@ -114,7 +115,7 @@ class Sweeper:
         )
 
     def _extrapolate(self) -> None:
-        """Momentum from one sweep's end to the next. It follows the rate of progress, and restarts on a loss."""
+        """Momentum from one sweep's end to the next. It follows their rate, and restarts on a loss."""
         gaps, rank = self._gaps, self.right.shape[1]
         if len(gaps) < 4:  # there is no rate to follow yet
             if len(gaps) == 3:

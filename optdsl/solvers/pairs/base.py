@@ -13,13 +13,12 @@ from optdsl.arrays import Array
 from optdsl.codegen import Program
 from optdsl.operators import Matrix, Operator
 from optdsl.operators.radial import RadialKernel
-from optdsl.solvers.base import OVERHEAD, STREAM_RATE, Refusal, Solver, Step
+from optdsl.solvers.base import BLAS_RATE, OVERHEAD, STREAM_RATE, Refusal, Solver, Step
 from optdsl.solvers.pairs import kernels
-from optdsl.solvers.pairs.descent import Coordinates, Descent
+from optdsl.solvers.pairs.descent import ROUND_WORK, Coordinates, Descent
 from optdsl.solvers.pairs.lines import CachedLines, Lines, StoredLines
 
 _CACHE_MEGABYTES = 1024
-_FIRST_CHECK = 16  # rounds
 
 
 def matrix_of(loss: Loss) -> Operator:
@@ -39,7 +38,7 @@ class ByPairs(Solver):
 
     def take_matrix(self, matrix: Operator) -> None:
         self.matrix, self.rounds, self.shrinks = matrix, 0, False
-        size = matrix.shape[0]
+        size, self.crawled = matrix.shape[0], 0.0
         self.seconds = 15 * matrix.cost / STREAM_RATE + 15 * OVERHEAD
         if isinstance(matrix, RadialKernel):
             self.shrinks = self.choose("shrinking", True, "columns are cut to the rows that may still move")
@@ -64,12 +63,13 @@ class ByPairs(Solver):
 
     def descend(self, descent: Descent, objective: float) -> Generator[Step, None, Lines]:
         """Run until the gap looks small enough, or a check is due. Returns the lines of all rows."""
-        whole, wanted, due = descent, 0.0, max(self.rounds, _FIRST_CHECK)
+        whole, wanted, due = descent, 0.0, max(self.rounds, min(len(descent.right) // 300, 16))
         index, constant = np.arange(len(whole.right)), self.composite.constant
         for done in count(1):
             for _ in descent.round(wanted):
                 yield Step(self.rounds)
             self.rounds, objective = self.rounds + 1, objective - descent.fall
+            self.crawled += descent.is_crawling * 3 * ROUND_WORK / STREAM_RATE
             whole.coordinates.z[index] = descent.coordinates.z
             if step := self.glance(whole.coordinates, objective):
                 due = max(due, len(whole.right) // 100)  # a stop loses nothing, and a check is dear
@@ -82,6 +82,12 @@ class ByPairs(Solver):
             if done % 4 == 0 and self.shrinks and (fewer := descent.shrunk()):
                 index, descent = index[fewer[0]], fewer[1]
         return whole.lines if descent is whole else self.lines()
+
+    @property
+    def gives_up(self) -> bool:
+        """On a badly conditioned matrix pairs crawl, and a solver that factorises it is quicker."""
+        may_hand_over = self.request.solver == "auto" and self.matrix.explicit
+        return may_hand_over and self.crawled > 10 * self.matrix.shape[0] ** 3 / BLAS_RATE
 
     def glance(self, coordinates: Coordinates, objective: float) -> Step | None:
         """The iterate with its objective, where that is known without a check."""

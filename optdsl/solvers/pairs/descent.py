@@ -13,12 +13,12 @@ from optdsl.solvers.pairs.lines import CachedLines, Lines
 
 _ENTERING = 1024  # coordinates that may always join a working set
 _LARGEST_BLOCK = 3072
-_ROUND_WORK = 2**28  # entries of the block that one round may read
+ROUND_WORK = 2**28  # entries of the block that one round may read
 
 
 @dataclass(eq=False)
 class Coordinates:
-    """Coordinate z adds scale * z to t[row], and costs linear * z + ridge/2 * z² + kink * |z| within its bounds.
+    """A bounded z adds scale * z to t[row], and costs linear * z + ridge/2 * z² + kink * |z|.
 
     The whole costs tᵀQt / 2 more. The last coordinate is the constraint's slack, and has no scale.
     """
@@ -84,7 +84,7 @@ class Descent:
         return -float(slack[k] @ np.where(np.isinf(room), np.abs(c.z).max() or np.inf, room))
 
     def _working_set(self) -> tuple[Array, bool]:
-        """The coordinates inside their range, the worst violators and the slack; and whether none is left out.
+        """The coordinates inside their range, the worst violators and the slack; and whether that is all.
 
         If too many are inside, the latest to enter stay: without such an overlap, rounds zigzag.
         """
@@ -121,14 +121,14 @@ class Descent:
         c, before = self.coordinates[index], self.gradient[index] + self.price
         z, modelled, box = c.z.copy(), before.copy(), (c.low, c.high, c.kink)
         reduction = min(max(wanted / 2, 0.03 if is_whole else 0.2), 0.3)
-        kernels.PROGRAM[kernels.step_pairs](
+        self.is_crawling = not kernels.PROGRAM[kernels.step_pairs](
             self._hessian(c),
             modelled,
             z,
             box,
             np.empty((3, len(z))),
             reduction,
-            _ROUND_WORK // (len(z) + 200),
+            ROUND_WORK // (len(z) + 200),
         )
         step, price = z - c.z, self.price
         rows, place = np.unique(c.row, return_inverse=True)

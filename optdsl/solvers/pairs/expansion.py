@@ -1,4 +1,4 @@
-"""A loss of K@t + b plus w * tᵀKt. Its dual has the same matrix, a box and one equality, and t = −α / (2w)."""
+"""A loss of K@t + b plus w * tᵀKt. Its dual is a quadratic form of K over a box, and t = −α / (2w)."""
 
 from __future__ import annotations
 
@@ -108,5 +108,7 @@ class KernelExpansion(ByPairs):
                 return float(move @ self.matrix.apply(move)) / (4 * self.weight) if move.any() else 0.0
 
             yield Step(self.rounds, x, gaps.judge(product - descent.price * rates, alpha, form, form_gap))
+            if self.gives_up:
+                return
             dual = form + c.z @ (c.linear + c.ridge * c.z / 2) + c.kink @ np.abs(c.z)
             lines = yield from self.descend(descent, constant + dual)

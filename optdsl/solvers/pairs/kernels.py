@@ -28,8 +28,11 @@ def set_slopes(box: Array, z: Array, k: int, up: Array, down: Array) -> None:
 @vector_kernel
 def step_pairs(
     hessian: Array, gradient: Array, z: Array, box: Array, work: Array, reduction: float, most: int
-) -> None:
-    """Raise one coordinate and lower another, until the worst violation has fallen by `reduction`."""
+) -> bool:
+    """Raise one coordinate and lower another, until the worst violation has fallen by `reduction`.
+
+    False if `most` steps were not enough.
+    """
     (low, high, kink), size = box, len(z)
     up, down, diagonal = work[0], work[1], work[2]
     for k in range(size):
@@ -45,7 +48,7 @@ def step_pairs(
         floor, row, own = gradient[i] + up[i], hessian[i], diagonal[i]
         violation = gradient[j] + down[j] - floor
         if not violation > enough:
-            return
+            return True
         enough, best = enough or reduction * violation, keyed(0.0, j)
         for k in range(size):
             fall = max(gradient[k] + down[k] - floor, 0.0)
@@ -64,6 +67,7 @@ def step_pairs(
         other = hessian[j]
         for k in range(size):
             gradient[k] += step * (np.float64(row[k]) - other[k])
+    return False
 
 
 @kernel

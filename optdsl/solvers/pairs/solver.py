@@ -104,6 +104,6 @@ class PairDescent(ByPairs):
             prices = np.array([descent.price]) if composite.budgets else None
             verdict = certifier.check(point, prices, final=np.array_equal(point.x, before))
             yield Step(self.rounds, point.x, verdict)
-            if not math.isfinite(verdict.objective):
+            if self.gives_up or not math.isfinite(verdict.objective):
                 return
             before, lines = point.x, (yield from self.descend(descent, verdict.objective))
