@@ -17,6 +17,7 @@ from optdsl.arrays import Array, equals, spread, take, times
 from optdsl.atoms import Coupled, Elementwise
 from optdsl.errors import DataError
 from optdsl.operators import Operator, Selection
+from optdsl.operators.deflated import Deflated
 
 
 @dataclass(eq=False)
@@ -83,6 +84,12 @@ class Curvatures(NamedTuple):
         for factor, operator, reader in self.coupled:
             product = product + factor * reader.adjoint(operator.apply(reader.apply(u)))
         return product
+
+    def decoupled(self) -> Curvatures:
+        """With each softmax-like Hessian replaced by its diagonal, which a line search makes up for."""
+        loose = [part for part in self.coupled if isinstance(part[1], Deflated)]
+        diagonal = Curvatures(self.diagonal, loose).rough_diagonal() if loose else self.diagonal
+        return Curvatures(diagonal, [part for part in self.coupled if not isinstance(part[1], Deflated)])
 
     def rough_diagonal(self) -> Array:
         """For scaling: a coupled loss counts by the norms of its Hessian's columns."""

@@ -9,9 +9,10 @@ import numpy as np
 
 from optdsl import operators
 from optdsl.analysis import Composite
-from optdsl.arrays import Array, is_scalar, spread, take
-from optdsl.operators import Matrix, Operator, Selection
-from optdsl.operators.combinations import AlongAxis, SideBySide
+from optdsl.arrays import Array, spread, take
+from optdsl.operators import Operator
+from optdsl.operators.combinations import SideBySide
+from optdsl.operators.features import features_of
 from optdsl.solvers.cd.columns import Columns, GatheredDense
 
 
@@ -46,21 +47,10 @@ class TaskColumns(Columns):
 
 def shared_features(design: Operator) -> Operator | None:
     """The dense X, with a column of ones for an intercept a task, if the design is X @ W."""
-    parts = design.parts if isinstance(design, SideBySide) else [design]
-    first = next((part for part in parts if isinstance(part, AlongAxis)), None)
-    if first is None or first.before != 1 or not first.operator.is_dense:
+    found = features_of(design)
+    if found is None or not found.matrix.is_dense:
         return None
-    height, tasks, features = first.operator.shape[0], first.after, []
-    for part in parts:
-        if isinstance(part, AlongAxis) and (part.before, part.after) == (1, tasks):
-            features.append(part.operator)
-        elif isinstance(part, Selection) and is_scalar(part.scale) and part.shape[1] == tasks:
-            if not np.array_equal(part.positions, np.tile(np.arange(tasks), height)):
-                return None
-            features.append(Matrix(np.full((height, 1), part.scale)))
-        else:
-            return None
-    return operators.side_by_side(features)
+    return found.matrix if np.array_equal(found.places.ravel(), np.arange(design.shape[1])) else None
 
 
 class Centring:

@@ -6,7 +6,6 @@ The low-rank one is that of Frangella, Tropp and Udell, "Randomized Nyström pre
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +13,8 @@ from optdsl.analysis import Curvatures
 from optdsl.analysis.hessian import Factorization, hessian
 from optdsl.analysis.objective import positive
 from optdsl.arrays import Array, is_scalar, spread
-from optdsl.operators import Matrix, Operator, Selection, side_by_side
-from optdsl.operators.combinations import AlongAxis, Product, SideBySide
+from optdsl.operators import Matrix, Operator, Selection
+from optdsl.operators.combinations import SideBySide
 from optdsl.operators.deflated import Deflated
 from optdsl.operators.storage import gather_columns
 from optdsl.solvers.descent.search import Site
@@ -103,49 +102,6 @@ def low_rank(product: Map, units: Array, rank: int, random: np.random.Generator)
     basis, roots, _ = np.linalg.svd(images @ (axes[:, kept] / np.sqrt(strengths[kept])), full_matrices=False)
     shrink = np.minimum(max(roots[-1] ** 2, 1) / roots**2, 1) - 1
     return lambda vector: scale * (scale * vector + basis @ (shrink * ((scale * vector) @ basis)))
-
-
-class Features(NamedTuple):
-    """A design that is `matrix` @ W, where W = x[places] has a column for each class or task."""
-
-    matrix: Operator
-    places: Array
-
-
-def features_of(design: Operator, classes: int | None = None) -> Features | None:
-    parts = design.parts if isinstance(design, SideBySide) else [design]
-    inner = (part.outer if isinstance(part, Product) else part for part in parts)
-    classes = classes or next((part.after for part in inner if isinstance(part, AlongAxis)), 1)
-    if classes < 2 or design.shape[0] % classes:
-        return None
-    found, first = [], 0
-    for part in parts:
-        if (own := _features_of_part(part, classes)) is None:
-            return None
-        found.append(Features(own.matrix, own.places + first))
-        first += part.shape[1]
-    return Features(side_by_side([own.matrix for own in found]), np.vstack([own.places for own in found]))
-
-
-def _features_of_part(part: Operator, classes: int) -> Features | None:
-    if part.shape[1] % classes:
-        return None
-    places = np.arange(part.shape[1]).reshape(-1, classes)
-    if isinstance(part, Product) and isinstance(order := part.inner, Selection):  # W is stored transposed
-        if not (
-            is_scalar(order.scale)
-            and order.scale == 1
-            and order.shape[0] == order.shape[1]
-            and order.is_injective
-        ):
-            return None
-        part, places = part.outer, order.positions.reshape(-1, classes)
-    if isinstance(part, AlongAxis) and (part.before, part.after) == (1, classes):
-        return Features(part.operator, places) if part.explicit else None
-    is_intercept = isinstance(part, Selection) and len(places) == 1 and is_scalar(part.scale)
-    if is_intercept and np.all(part.positions.reshape(-1, classes) == places):  # type: ignore[attr-defined]
-        return Features(Matrix(np.full((part.shape[0] // classes, 1), part.scale)), places)  # type: ignore[attr-defined]
-    return None
 
 
 def class_curvatures(curvatures: Curvatures, rows: int, classes: int) -> tuple[Array, Array] | None:

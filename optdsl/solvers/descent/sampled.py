@@ -17,6 +17,7 @@ from optdsl.analysis.hessian import hessian
 from optdsl.analysis.objective import positive
 from optdsl.arrays import Array, spread
 from optdsl.operators import Operator
+from optdsl.operators.features import features_of
 from optdsl.solvers.base import BLAS_RATE, OVERHEAD, SPARSE_RATE, STREAM_RATE
 from optdsl.solvers.descent.damped import differences
 from optdsl.solvers.descent.first_order import Secants
@@ -25,7 +26,6 @@ from optdsl.solvers.descent.preconditioners import (
     Kronecker,
     Map,
     class_curvatures,
-    features_of,
     gram,
     important_rows,
     low_rank,
@@ -44,7 +44,7 @@ def sample_size(design: Operator, unknowns: int) -> int:
     entries = max(design.cost / max(rows, 1), 1) / max(
         design.shape[1], 1
     )  # the share of a row that is filled
-    size = max(min(100 * unknowns / entries, 0.1 * rows), 0.01 * rows, 10 * unknowns / entries)
+    size = max(min(100 * unknowns / entries, 0.1 * rows), 0.01 * rows, 6 * unknowns / entries)
     return int(size) if 2 * size < rows and design.cost > 1e6 else rows
 
 
@@ -104,7 +104,10 @@ class SampledNewton(Rule):
         if step is None:
             step = yield from self._iterated(site, search)
         decrement = -(site.gradient @ step)
-        self.ratio, self.decrement = decrement / self.decrement if self.decrement else 1.0, decrement
+        self.ratio, self.decrement = (
+            decrement / self.decrement if 0 < self.decrement < math.inf else 1.0,
+            decrement,
+        )
         self.formed_at = self.formed_at or decrement
         return step
 
