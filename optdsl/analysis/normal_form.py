@@ -134,15 +134,15 @@ class NormalForm:
                 if not np.any(weights):
                     continue
                 if node.is_constant:
-                    total.constant += _weighted_sum(
+                    total.constant += weighted_sum(
                         weights, flat(self.values.numeric(node), node.shape), node.size
                     )
                 elif node.is_affine and not (isinstance(node, Call) and _passes_weights(node)):
                     argument = self.affine(node)
                     total.linear.append(LinearTerm(weights, argument, origin, node))
-                    total.constant += _weighted_sum(weights, argument.offset, node.size)
+                    total.constant += weighted_sum(weights, argument.offset, node.size)
                 elif isinstance(node, Call) and node.function.is_linear_in(node.operands):
-                    total.constant += _weighted_sum(weights, added_constant(node, self.values), node.size)
+                    total.constant += weighted_sum(weights, added_constant(node, self.values), node.size)
                     pending.extend(reversed(self._pushed_down(node, weights)))
                 elif counted := self._counted(node, weights):
                     pending.append(counted)
@@ -230,7 +230,7 @@ def _passes_weights(node: Call) -> bool:
     return not others and isinstance(inner, Call) and inner.size > core.size and inner.ndim > core.ndim
 
 
-def _weighted_sum(weights: Array, values: Array, size: int) -> float:
+def weighted_sum(weights: Array, values: Array, size: int) -> float:
     products = times(weights, values)
     total = float(products * size if is_scalar(products) else np.sum(products))
     if np.isnan(total):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from optdsl.arrays import Array, equals, norm
 from optdsl.certificates.conjugates import Fit, PenaltyDual, loss_gap
 from optdsl.certificates.multipliers import multipliers
 from optdsl.certificates.rays import find_ray
-from optdsl.certificates.repair import NewtonStep, newton_step
+from optdsl.certificates.repair import newton_step
 from optdsl.certificates.rounding import Rounding
 from optdsl.certificates.support import Support
 from optdsl.certificates.verdict import DUALITY_GAP, NONE, RESIDUALS, Verdict, relative, unbounded
@@ -40,6 +41,9 @@ class GapCertifier:
         self._may_run_away = tilted or not (attained and self.dual.can_shrink)
         self._optimism = 1.0  # by how much the last repair exceeded its forecast
 
+    def trial(self, *arguments: Any) -> Trial:
+        return Trial(*arguments)
+
     def glance(self, point: Point) -> Verdict:
         """Only the objective, for a point that is not expected to be optimal."""
         return Verdict(point.loss + self.composite.penalty.value(point.x) + self.composite.constant)
@@ -51,7 +55,7 @@ class GapCertifier:
 
         `final` asks for every means, whatever it costs.
         """
-        composite, trial = self.composite, _Trial(self, point, prices, support)
+        composite, trial = self.composite, self.trial(self, point, prices, support)
         objective = trial.objective + composite.constant
         if not math.isfinite(trial.objective + trial.v.sum()):
             return Verdict(objective if objective == objective else math.inf)
@@ -80,14 +84,14 @@ class GapCertifier:
         return Verdict(objective, relative(gap, size), trial.residual, status, certificate, duals=trial.duals)
 
 
-class _Trial:
+class Trial:
     """One iterate under examination. v is the pull on x that the penalty must balance."""
 
     def __init__(self, certifier: GapCertifier, point: Point, prices: Array, support: Support | None) -> None:
         self.composite, self.random, self.point = certifier.composite, certifier.random, point
         self.objective = point.loss + self.composite.penalty.value(point.x)
         self.v, self.dual, self.prices = -point.gradient, certifier.dual, prices
-        self.losses, self.residual = point.smooth.losses, 0.0
+        self.residual = 0.0
         self.ray: Array = None
         self._unspent, self._push = (0.0, 0.0), 0.0
         if self.composite.budgets:
@@ -136,6 +140,18 @@ class _Trial:
     def rounding(self) -> Rounding:
         return Rounding(self.point, self.dual.penalty, self.random, self._push)
 
+    @property
+    def is_curved(self) -> bool:
+        return any(loss.atom.strictly_convex for loss in self.point.smooth.losses)
+
+    def _loss_gap(self, scale: float, move: Array) -> tuple[float, bool]:
+        return loss_gap(self.point, scale, move)
+
+    @property
+    def _sizes(self) -> tuple[Array, float]:
+        """The norms of the design's columns, and of u."""
+        return self.point.smooth.design.column_norms, norm(self.point.u)
+
     def gap(self, v: Array, move: Array = None, at_most: float = 1.0) -> tuple[float, str, Fit]:
         x, support, estimate, taken = self.point.x, self.support, 0.0, 0.0
         if support and support.wholes and at_most:
@@ -143,7 +159,7 @@ class _Trial:
             left, at_most, taken = support.absorb(x, excess)
             v, estimate = v - excess, self._cost_of(left) if left.any() else 0.0
         fit = self.dual.fit(x, v, at_most)
-        losses, exact = loss_gap(self.point, fit.scale, move)
+        losses, exact = self._loss_gap(fit.scale, move)
         gap = losses + fit.gap + self._unspent[0] + fit.scale * self._unspent[1] + estimate
         if support:
             gap += abs(support.value - fit.scale * (support.push @ x - support.offset + taken))
@@ -163,9 +179,7 @@ class _Trial:
             gap, certificate = self._after_newton(fit.excess != 0, target, is_settled)
         if is_settled and self.dual.can_shrink and self.ray is None and (gap > target or certificate == NONE):
             floor, kind, _ = self.gap(self.v, at_most=0.0)  # each term's own least value, for exact fits
-            if floor <= self.rounding.objective and not any(
-                loss.atom.strictly_convex for loss in self.losses
-            ):
+            if floor <= self.rounding.objective and not self.is_curved:
                 return floor, kind
         return gap, certificate
 
@@ -179,12 +193,12 @@ class _Trial:
             index = np.flatnonzero(chosen)
             newton = newton_step(design, index, curvatures, violations[index])
             v = self.v - design.adjoint(curvatures.apply(newton.move))
-            stays_inside = self._stays_inside(newton)
-            if not (newton.is_exact and stays_inside):
+            inside = stays_inside(self.point, newton.move)
+            if not (newton.is_exact and inside):
                 guesses = [newton.step, np.where(chosen, x, 0), np.where(chosen, penalty.violations(x, v), 0)]
                 guesses = [guess * ~self.support.involved for guess in guesses] if self.support else guesses
                 self.ray = find_ray(self.composite, guesses, self.random)
-                if self.ray is not None or not stays_inside:
+                if self.ray is not None or not inside:
                     return math.inf, NONE
             if newton.is_exact:
                 v[index] = (self.v - violations)[index]
@@ -198,25 +212,26 @@ class _Trial:
             return gap, certificate
         return gap + self._cost_of(fit.excess), NONE if newton.is_direct else RESIDUALS
 
-    def _stays_inside(self, newton: NewtonStep) -> bool:
-        """A minimiser exists if the dual point keeps clear of slopes that the losses only approach."""
-        for loss, slope in zip(self.losses, self.point.slopes, strict=True):
-            if loss.is_coupled and loss.atom.offers("stays_inside"):
-                if not loss.atom.stays_inside(
-                    loss.argument(self.point.u), loss.scale * newton.move[loss.rows]
-                ):
-                    return False
-            elif loss.atom.strictly_convex:
-                change = loss.bent(self.point.u, newton.move)
-                low, high = loss.atom.slope_range
-                if np.any(change < 0.5 * (low - slope) - 1e-300) or np.any(
-                    change > 0.5 * (high - slope) + 1e-15 * abs(slope)
-                ):
-                    return False
-        return True
-
     def _cost_of(self, excess: Array) -> float:
         """What a pull that is left over could gain, if each entry moved by as much as all do now."""
-        norms = self.point.smooth.design.column_norms
-        radius = np.maximum(np.abs(self.point.x), norm(self.point.u) / np.where(norms > 0, norms, np.inf))
+        norms, length = self._sizes
+        radius = np.maximum(np.abs(self.point.x), length / np.where(norms > 0, norms, np.inf))
         return float(np.abs(excess) @ radius) if radius[excess != 0].all() else math.inf
+
+
+def stays_inside(point: Point, move: Array) -> bool:
+    """A minimiser exists if the dual point keeps clear of slopes that the losses only approach."""
+    for loss, slope in zip(point.smooth.losses, point.slopes, strict=True):
+        if loss.is_coupled and loss.atom.offers("stays_inside"):
+            if not loss.atom.stays_inside(
+                loss.argument(point.u), loss.scale * move[loss.rows]
+            ):
+                return False
+        elif loss.atom.strictly_convex:
+            change = loss.bent(point.u, move)
+            low, high = loss.atom.slope_range
+            if np.any(change < 0.5 * (low - slope) - 1e-300) or np.any(
+                change > 0.5 * (high - slope) + 1e-15 * abs(slope)
+            ):
+                return False
+    return True

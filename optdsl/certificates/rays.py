@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from optdsl.analysis import Composite, Curvatures
+from optdsl.analysis.smooth import Smooth
 from optdsl.arrays import Array, spread, times
 from optdsl.certificates.conjugates import PenaltyDual
 from optdsl.certificates.repair import is_affordable, newton_step
@@ -17,7 +18,7 @@ def find_ray(composite: Composite, guesses: list[Array], random: np.random.Gener
     """A guess, cleaned up, along which the objective falls for ever."""
     dual, design = PenaltyDual(composite.penalty), composite.smooth.design
     for guess in guesses:
-        direction = _allowed(dual, guess)
+        direction = allowed(dual, guess)
         if not direction.any() or not np.isfinite(direction).all():
             continue
         direction /= np.abs(direction).max()
@@ -31,26 +32,35 @@ def find_ray(composite: Composite, guesses: list[Array], random: np.random.Gener
             for _ in range(2):
                 pull = design.adjoint(still * design.apply(direction))[index]
                 direction -= newton_step(design, index, held, pull).step
-            strength = design.column_norms * np.abs(direction)
-            direction[(strength < 1e-9 * strength.max()) | (np.abs(direction) < 1e-9 * before)] = 0
-            if _falls(composite, dual, _allowed(dual, direction), random):
+            direction = pruned(direction, before, design.column_norms)
+            if _falls(composite, dual, allowed(dual, direction), random):
                 return direction
     return None
 
 
-def _allowed(dual: PenaltyDual, direction: Array) -> Array:
+def pruned(direction: Array, before: Array, column_norms: Array) -> Array:
+    """Without the entries that a correction left only as rounding."""
+    strength = column_norms * np.abs(direction)
+    return np.where((strength < 1e-9 * strength.max()) | (np.abs(direction) < 1e-9 * before), 0.0, direction)
+
+
+def allowed(dual: PenaltyDual, direction: Array) -> Array:
     return np.where(np.isfinite(np.where(direction > 0, dual.high, dual.low)), direction, 0.0)
 
 
 def _falls(composite: Composite, dual: PenaltyDual, direction: Array, random: np.random.Generator) -> bool:
-    if not direction.any() or not _within_budgets(composite, direction):
+    if not direction.any() or not within_budgets(composite, direction):
         return False
-    design = composite.smooth.design
+    return falls(dual, direction, [far_slope(composite.smooth, direction, random)])
+
+
+def far_slope(smooth: Smooth, direction: Array, random: np.random.Generator) -> tuple[float, float, bool]:
+    """The losses' slope far along a direction, the size of its terms, and whether it is only approached."""
+    design = smooth.design
     move = design.apply(direction)
     move = np.where(np.abs(move) > _STILL * term_sizes(design, direction, random), move, 0.0)
-    slope, size = dual.far_slope(direction)
-    curves = False
-    for loss in composite.smooth.losses:
+    slope, size, curves = 0.0, 0.0, False
+    for loss in smooth.losses:
         t = loss.scale * move[loss.rows]
         if loss.is_coupled:
             far, bends = loss.atom.far_slope(t)
@@ -60,11 +70,16 @@ def _falls(composite: Composite, dual: PenaltyDual, direction: Array, random: np
             slopes = loss.weights * times(np.where(t > 0, high, low) - loss.tilt, t)
             bends = loss.atom.strictly_convex and t.any()
         slope, size, curves = slope + slopes.sum(), size + np.abs(slopes).sum(), curves or bends
+    return slope, size, curves
+
+
+def falls(dual: PenaltyDual, direction: Array, losses: list[tuple[float, float, bool]]) -> bool:
+    slope, size, curves = map(sum, zip((*dual.far_slope(direction), False), *losses, strict=True))
     # A strictly convex function is steeper far away than anywhere nearer, so a far slope of 0 is a fall.
     return bool(np.isfinite(size) and (slope < -_STILL * size or (curves and slope <= 1e-14 * size)))
 
 
-def _within_budgets(composite: Composite, direction: Array) -> bool:
+def within_budgets(composite: Composite, direction: Array) -> bool:
     if not (budgets := composite.budgets):
         return True
     costs = spread(budgets.cost.linear, len(direction))[budgets.sets.members]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -37,23 +38,31 @@ def newton_step(design: Operator, index: Array, curvatures: Curvatures, pull: Ar
     small = len(index) * design.shape[0] <= 2**22
     block = design.columns(index) if small else None
     matrix = hessian(design, index, curvatures) if block is None else hessian(block, None, curvatures)
+
+    def root() -> Array:
+        return block and block.scaled(np.sqrt(curvatures.diagonal)).to_dense()
+
+    step[index], exact = solve_semidefinite(matrix, pull, root if small and not curvatures.coupled else None)
+    move = design.apply(step) if block is None else block.apply(step[index])
+    return NewtonStep(step, move, exact, True)
+
+
+def solve_semidefinite(matrix: Array, pull: Array, root: Callable[[], Array] | None = None) -> tuple[Array, bool]:
+    """A solution, and whether it is one up to rounding. `root` gives columns whose Gram matrix this is."""
     factors = Factorization(matrix)
     if factors.smallest_pivot > 1e-8:
-        step[index], unmet = factors.solve(pull), 0.0
+        return factors.solve(pull), True
+    # The Gram matrix has lost the weakest directions, so work from the columns where they fit.
+    if root is not None:
+        _, strengths, axes = np.linalg.svd(root() * factors.units, full_matrices=False)
+        kept, strengths = strengths > _RANK_CUTOFF * strengths.max(initial=0), strengths**2
     else:
-        # The Gram matrix has lost the weakest directions, so work from the columns where they fit.
-        if block is not None and not curvatures.coupled:
-            weighted = block.scaled(np.sqrt(curvatures.diagonal)).to_dense() * factors.units
-            _, strengths, axes = np.linalg.svd(weighted, full_matrices=False)
-            kept, strengths = strengths > _RANK_CUTOFF * strengths.max(initial=0), strengths**2
-        else:
-            strengths, axes = np.linalg.eigh(matrix * factors.units * factors.units[:, None])
-            kept, axes = strengths > 0.1 * _RANK_CUTOFF * strengths[-1], axes.T
-        along = axes[kept] @ (factors.units * pull)
-        step[index] = factors.units * ((along / strengths[kept]) @ axes[kept])
-        unmet = norm(factors.units * pull - along @ axes[kept])
-    move = design.apply(step) if block is None else block.apply(step[index])
-    return NewtonStep(step, move, unmet <= 1e-12 * norm(factors.units * pull), True)
+        strengths, axes = np.linalg.eigh(matrix * factors.units * factors.units[:, None])
+        kept, axes = strengths > 0.1 * _RANK_CUTOFF * strengths[-1], axes.T
+    along = axes[kept] @ (factors.units * pull)
+    unmet = norm(factors.units * pull - along @ axes[kept])
+    step = factors.units * ((along / strengths[kept]) @ axes[kept])
+    return step, unmet <= 1e-12 * norm(factors.units * pull)
 
 
 def _conjugate_gradients(

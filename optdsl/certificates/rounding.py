@@ -64,10 +64,12 @@ class Rounding:
         own = np.abs(penalty.linear) + penalty.ridge * (np.abs(point.x) + np.abs(penalty.centre))
         return self._errors[0] + _MARGIN * (own + np.abs(point.gradient) + np.abs(self.push))
 
+    def _loss_sizes(self) -> float:
+        return sum(abs(loss.value(self.point.u)) for loss in self.point.smooth.losses)
+
     @cached_property
     def objective(self) -> float:
         penalty, x = self.penalty, self.point.x
-        sizes = sum(abs(loss.value(self.point.u)) for loss in self.point.smooth.losses)
-        sizes += np.abs(penalty.entry_values(x)).sum() + abs(penalty.value(x))
+        sizes = self._loss_sizes() + np.abs(penalty.entry_values(x)).sum() + abs(penalty.value(x))
         ridge = np.sum(penalty.ridge * (_MARGIN * x) ** 2)
         return float(self._errors[1] + _MARGIN * sizes + ridge)

@@ -45,14 +45,20 @@ class Member(NamedTuple):
 
 def read_pattern(pattern: str, width: int | None) -> Any:
     """As `read`, with Sharded values. An array that is the same in every file and has no rows is itself."""
-    paths = sorted(filter(os.path.isfile, glob.glob(os.path.expanduser(pattern), recursive=True)), key=_natural)
+    paths = sorted(
+        filter(os.path.isfile, glob.glob(os.path.expanduser(pattern), recursive=True)), key=_natural
+    )
     if not paths:
-        raise DataError(f"no file matches {pattern}", f"check the pattern; the working folder is {os.getcwd()}")
+        raise DataError(
+            f"no file matches {pattern}", f"check the pattern; the working folder is {os.getcwd()}"
+        )
     paths = [os.path.abspath(path) for path in paths]
     surveys: list[Any] = [_from_headers(path) if width is None else None for path in paths]
     if unread := [k for k, survey in enumerate(surveys) if survey is None]:
         with sessions.current() as session:
-            pieces = [[Piece(paths[k], paths[k], 8 * os.path.getsize(paths[k]), paths[k], str)] for k in unread]
+            pieces = [
+                [Piece(paths[k], paths[k], 8 * os.path.getsize(paths[k]), paths[k], str)] for k in unread
+            ]
             for k, survey in zip(unread, session.map(Job(None, list, pieces), _survey, width), strict=True):
                 surveys[k] = survey
     files = {path: survey for path, survey in zip(paths, surveys, strict=True) if _height(survey)}
@@ -60,7 +66,9 @@ def read_pattern(pattern: str, width: int | None) -> Any:
         raise DataError(f"the files that match {pattern} hold no rows", "check the pattern")
     odd, usual = _odd_one({path: frozenset(survey) for path, survey in files.items()})
     if odd:
-        raise DataError(f"{odd} holds {_listed(files[odd])}, and {usual} {_listed(files[usual])}", _SAME_COLUMNS)
+        raise DataError(
+            f"{odd} holds {_listed(files[odd])}, and {usual} {_listed(files[usual])}", _SAME_COLUMNS
+        )
     found = {name: _member(name, files, width) for name in files[usual]}
     return Labelled(found[_FEATURES], found[_LABELS]) if _FEATURES in found else found.get(_WHOLE, found)
 
@@ -120,7 +128,9 @@ def _member(name: str, files: dict[str, dict[str, Member]], width: int | None) -
     ]
     edges = tuple(accumulate((member.shape[0] for member in members.values()), initial=0))
     is_complex = any(member.dtype.kind == "c" for member in members.values())
-    return Sharded((edges[-1], *tail), np.dtype(complex) if is_complex else first.dtype, edges, pieces, first.names)
+    return Sharded(
+        (edges[-1], *tail), np.dtype(complex) if is_complex else first.dtype, edges, pieces, first.names
+    )
 
 
 class _Disputed(NamedTuple):
@@ -138,7 +148,9 @@ def _other_columns(name: str, odd: str, own: Member, usual: str, theirs: Member)
             return f"{odd} has the column {mine!r} where {usual} has {other!r}"
     what = "the data" if name == _WHOLE else name
     header = "" if bool(own.names) == bool(theirs.names) else "; only one has a header"
-    return f"{odd} has other columns: {what} has shape {own.shape} there, and {theirs.shape} in {usual}{header}"
+    return (
+        f"{odd} has other columns: {what} has shape {own.shape} there, and {theirs.shape} in {usual}{header}"
+    )
 
 
 def _members(contents: Any) -> dict[str, Any]:
@@ -179,7 +191,9 @@ def _from_headers(path: str) -> dict[str, Member] | None:
 
     def member(stream: Any, digest: Any) -> Member:
         is_first_version = np.lib.format.read_magic(stream) == (1, 0)
-        header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+        header = (
+            np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+        )
         shape, _, dtype = header(stream)
         if dtype.kind not in "biufcU":
             raise ValueError(dtype)
@@ -191,6 +205,9 @@ def _from_headers(path: str) -> dict[str, Member] | None:
                 return {_WHOLE: member(stream, path)}
         if path.endswith(".npz"):
             with zipfile.ZipFile(path) as archive:
-                found = {i.filename.removesuffix(".npy"): member(archive.open(i), i.CRC) for i in archive.infolist()}
+                found = {
+                    i.filename.removesuffix(".npy"): member(archive.open(i), i.CRC)
+                    for i in archive.infolist()
+                }
             return None if {"format", "shape", "data"} <= found.keys() else found
     return None

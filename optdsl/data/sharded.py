@@ -49,7 +49,13 @@ class DaskRows(Sharded):
     def cut(self, edges: Sequence[int]) -> list[Piece]:
         row_bytes = self.array.nbytes // max(self.shape[0], 1)
         return [
-            Piece((self.array.name, a, b), f"rows {a:,} to {b:,}", (b - a) * row_bytes, self.array[a:b], _computed)
+            Piece(
+                (self.array.name, a, b),
+                f"rows {a:,} to {b:,}",
+                (b - a) * row_bytes,
+                self.array[a:b],
+                _computed,
+            )
             for a, b in zip(edges, edges[1:], strict=False)
         ]
 

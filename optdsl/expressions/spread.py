@@ -43,7 +43,9 @@ class Unsplittable(UnsupportedError):
     """The model cannot be worked out shard by shard."""
 
     def __init__(self, cause: str, hint: str | None = None, span: Any = None) -> None:
-        usual = "over shards, the rows may meet the variables only in sums or means over rows in the objective"
+        usual = (
+            "over shards, the rows may meet the variables only in sums or means over rows in the objective"
+        )
         super().__init__(cause, hint or usual, span)
 
 
@@ -162,7 +164,9 @@ def follow(call: Call, given: dict[int, Spread], values: Values) -> Spread:
     given, axes = dict(given), set[int | None]()
     groups = list(axis_groups(call))
     for key, spread in list(given.items()):
-        linked = [a for group in groups if any((id(n), k) == (key, spread.axis) for n, k in group) for a in group]
+        linked = [
+            a for group in groups if any((id(n), k) == (key, spread.axis) for n, k in group) for a in group
+        ]
         axes |= {axis for node, axis in linked if node is call} or {None}
         for node, axis in linked:
             if node is call or node.shape[axis] != spread.shape[spread.axis or 0]:

@@ -2,20 +2,36 @@
 
 from __future__ import annotations
 
-from optdsl import memory
+from optdsl import memory, sessions
 from optdsl.analysis import Composite
+from optdsl.analysis.shards import Split
 from optdsl.errors import ModelError, UnsupportedError, did_you_mean
+from optdsl.planning import placement
 from optdsl.planning.plan import Plan
 from optdsl.solvers import SOLVERS, Refusal, Request, Solver
+from optdsl.solvers.sharded import SHARDED_SOLVERS, Consensus, ShardedNewton
 
 
 def make_plan(composite: Composite, request: Request, ask_all: bool = False) -> Plan:
     """The plan, or an UnsupportedError. A forced solver's rivals are asked only for `ask_all`."""
     _check_names(request)
+    if request.solver == Consensus.name or sessions.is_remote():
+        composite = placement.as_asked(composite, request)
+    if not isinstance(composite, Split):
+        return _best(SOLVERS, composite, request, ask_all)
+    try:
+        return _best(SHARDED_SOLVERS, composite, request, ask_all)
+    except UnsupportedError as error:
+        if request.solver == Consensus.name or request.options.keys() & ShardedNewton.choices.keys():
+            raise
+        return _best(SOLVERS, placement.joined(composite.form.model, composite.form.values, error), request, ask_all)
+
+
+def _best(kinds: list[type[Solver]], composite: Composite, request: Request, ask_all: bool) -> Plan:
     forced = request.solver != "auto"
     able: list[Solver] = []
     refusals: dict[str, Refusal] = {}
-    for kind in SOLVERS:
+    for kind in kinds:
         if ask_all or not forced or kind.name == request.solver:
             try:
                 able.append(_within_memory(kind(composite, request.for_solver(kind.name, kind.choices))))
@@ -27,6 +43,8 @@ def make_plan(composite: Composite, request: Request, ask_all: bool = False) -> 
     able = list({solver.name: solver for solver in reversed(able)}.values())[::-1]
     for solver in able:
         refusals.pop(solver.name, None)
+    if forced and all(kind.name != request.solver for kind in kinds):
+        refusals[request.solver] = Refusal("it needs all the rows in one process")
     if request.solver in refusals:
         others = [solver.name for solver in able] if ask_all else _eligible(composite, request)
         hint = f"use {' or '.join(others)}, or leave the choice to auto" if others else None

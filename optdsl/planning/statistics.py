@@ -9,6 +9,7 @@ from optdsl.analysis import NormalForm
 from optdsl.arrays import Array
 from optdsl.data import Table
 from optdsl.expressions import Data, Parameter
+from optdsl.expressions.values import Deferred
 from optdsl.operators import Operator
 
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 2000, 100
@@ -29,7 +30,7 @@ def describe_data(form: NormalForm) -> dict[str, str]:
 
 
 def _describe(value: Array) -> str:
-    if isinstance(value, Operator):
+    if isinstance(value, Operator | Deferred):
         return str(value)
     if isinstance(value, list):
         return f"{len(value):,} index lists"

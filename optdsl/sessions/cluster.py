@@ -83,7 +83,9 @@ class ClusterSession(Session):
             batches: dict[tuple[str, int], list[Any]] = {}
             for k in lacking:
                 is_there = job.key is not None and self._sent[k] == job.key
-                batches.setdefault(self._homes[k], []).append((k, each[k], None if is_there else job.pieces[k]))
+                batches.setdefault(self._homes[k], []).append(
+                    (k, each[k], None if is_there else job.pieces[k])
+                )
             futures = [self._submit(home[0], job, task, common, batch) for home, batch in batches.items()]
             for found in self.gather(futures):
                 answers |= found
@@ -132,7 +134,9 @@ class ClusterSession(Session):
 def _connect(cluster: Any) -> distributed.Client:
     address = getattr(cluster, "scheduler_address", cluster)
     if not isinstance(address, str) or not address:
-        raise ModelError(f"cluster is {cluster!r}", "give a Dask Client, or an address such as tcp://host:8786")
+        raise ModelError(
+            f"cluster is {cluster!r}", "give a Dask Client, or an address such as tcp://host:8786"
+        )
     try:
         return distributed.Client(cluster, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:

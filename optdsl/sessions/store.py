@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from optdsl import memory
 from optdsl.errors import ModelError
 
 _KEPT_SHARE = 0.4  # of the free memory. The rest is for the shard in hand, and for products with it.
@@ -42,17 +43,15 @@ def size_of(pieces: Sequence[Piece]) -> int:
 
 def memory_for_rows(limit: float | None = None) -> float:
     """The bytes of rows that this process may keep, within the machine's, its container's and its own limits."""
-    limits, mapped, resident = [limit or np.inf], 0, 0
+    limits, resident = [limit or np.inf, memory.capacity()], 0
     with suppress(AttributeError, ImportError, OSError, ValueError):  # each system has only some of these
         import resource
 
         page = os.sysconf("SC_PAGE_SIZE")
-        limits.append(page * os.sysconf("SC_PHYS_PAGES"))
         mapped, resident, *_, data, _ = (page * int(n) for n in Path("/proc/self/statm").read_text().split())
         for kind, used in ((resource.RLIMIT_AS, mapped), (resource.RLIMIT_DATA, data)):
             if (soft := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
                 limits.append(soft - used + resident)
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return _KEPT_SHARE * max(min(limits) - resident, 0)
 
 

@@ -107,6 +107,13 @@ class Solver(ABC):
         """Add the settings that take too long to work out for every solve. Only `explain` asks."""
         return
 
+    def memory(self) -> dict[str, Array]:
+        """What a checkpoint keeps besides x, and hands to `recall` before the next `steps`."""
+        return {}
+
+    def recall(self, memory: dict[str, Array]) -> None:
+        return
+
     def programs(self) -> list[Program]:
         """The generated code that this solver expects to run."""
         return []

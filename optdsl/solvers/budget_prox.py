@@ -128,6 +128,20 @@ class Prox:
         self._floors, self._reach = np.where(budgets.is_equality, -np.inf, 0.0), np.ones(count)
         return blocks.members, blocks.starts, edges, tables
 
+    def evened(self, diagonal: Array) -> Array:
+        """A metric, in place, with one value a group if it varies little there, and one a whole that needs it."""
+        blocks = self.together.blocks
+        largest, least = (
+            blocks.reduce(ufunc, diagonal[blocks.members]) for ufunc in (np.maximum, np.minimum)
+        )
+        alike = (largest <= 4 * least)[blocks.owner]
+        diagonal[blocks.members[alike]] = largest[blocks.owner[alike]]
+        for whole in self.wholes:
+            has_costs = any(cost.weights[whole.index].any() for cost in self.penalty.entry_costs)
+            if has_costs or not whole.atom.takes_metric:
+                diagonal[whole.index] = diagonal[whole.index].mean()
+        return diagonal
+
     def forget(self) -> None:
         """Drop the multipliers of a prox that only made the start feasible."""
         self.push[:] = 0

@@ -125,17 +125,7 @@ class Fista(Solver):
         if not smooth.design.explicit and diagonal.max() < 30 * diagonal.min():  # only an estimate's noise
             usable[:] = False
         diagonal = np.where(usable, diagonal, typical)
-        blocks = self.prox.together.blocks
-        largest, least = (
-            blocks.reduce(ufunc, diagonal[blocks.members]) for ufunc in (np.maximum, np.minimum)
-        )
-        alike = (largest <= 4 * least)[blocks.owner]
-        diagonal[blocks.members[alike]] = largest[blocks.owner[alike]]
-        for whole in self.wholes:
-            has_costs = any(cost.weights[whole.index].any() for cost in self.prox.penalty.entry_costs)
-            if has_costs or not whole.atom.takes_metric:
-                diagonal[whole.index] = diagonal[whole.index].mean()
-        return diagonal
+        return self.prox.evened(diagonal)
 
     @staticmethod
     def _extrapolated(point: Point, previous: Point, weight: float) -> Point:
