@@ -24,14 +24,16 @@ from numba import njit
 
 # Bounds are infinite, so nnan and ninf stay out.
 REORDER = {{"reassoc", "contract", "nsz", "arcp"}}
-entry_point = dict(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True, _nrt={counts})
-inner = dict(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, _nrt={counts})
+shared = dict(error_model="numpy", no_cfunc_wrapper=True, _nrt={counts})
+entry_point = dict(cache=True, nogil=True, **shared)
+inner = dict(no_cpython_wrapper=True, forceinline=True, **shared)
 '''
 
 # Counting references costs a call between kernels up to 80 ns, so a module that makes no array goes without.
 # Arithmetic on whole arrays allocates too, and is not seen here: kernels write such loops out.
 _MAY_ALLOCATE = re.compile(
-    r"np\.(empty|zeros|ones|full|arange|array|where|sort|argsort|dot|cumsum|random|linalg)|\.(copy|astype)\(|:\] [-+*]?="
+    r"np\.(empty|zeros|ones|full|arange|array|where|sort|argsort|dot|cumsum|random|linalg)"
+    r"|\.(copy|astype)\(|:\] [-+*]?="
 )
 
 

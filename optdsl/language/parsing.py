@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import sys
-from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
@@ -27,10 +26,8 @@ def _parser() -> Any:
     folder = package / "grammar" if (package / "grammar").is_dir() else package.parent / "grammar"
     grammar = (folder / "optdsl.lark").read_text(encoding="utf-8")
     # Building the tables takes far longer than reading them. Lark rebuilds a stale or damaged file.
-    tables: str | bool = False
-    with suppress(OSError):
-        directory().mkdir(mode=0o700, parents=True, exist_ok=True)
-        tables = str(directory() / f"grammar.{sys.implementation.cache_tag}.lalr")
+    folder = directory()
+    tables = folder is not None and str(folder / f"grammar.{sys.implementation.cache_tag}.lalr")
     return Lark(grammar, parser="lalr", lexer="basic", transformer=TreeBuilder(), cache=tables)
 
 
