@@ -67,7 +67,7 @@ class RowGaps:
         self._idle = 0 if relative(gap, size) < 0.7 * self._best else self._idle + 1
         self._best = min(self._best, relative(gap, size))
         if self._idle >= _SETTLED:
-            rounding += sum(map(_noise, self.losses, arguments, values))
+            rounding += sum(map(_noise, self.losses, arguments, values)) + self.penalty_noise(alpha)
         target = max(self.tol * size, rounding)
         if not gap <= target:
             return Verdict(objective, relative(gap, size))
@@ -75,6 +75,10 @@ class RowGaps:
         return Verdict(
             objective, relative(gap, size), 0.0, Status.OPTIMAL if gap <= target else None, DUALITY_GAP
         )
+
+    def penalty_noise(self, alpha: Array) -> float:
+        """The gap that rounding in the multipliers' pull on x leaves, even at an optimum of zero."""
+        return 0.0
 
     def balanced(self, alpha: Array) -> Array | None:
         """Multipliers near alpha that balance up to rounding, if such are found.
@@ -110,6 +114,10 @@ class RowCertifier(RowGaps):
         linear = take(dual.penalty.linear, dual.free)
         super().__init__(dual.losses, dual.free_columns, linear, dual.composite.constant, tol)
         self.dual, self.conjugate = dual, PenaltyDual(dual.penalty)
+
+    def penalty_noise(self, alpha: Array) -> float:
+        ridge, errors = self.dual.penalty.ridge, _MARGIN * self.dual.design.column_norms
+        return float(alpha @ alpha) * float(np.sum(errors[ridge > 0] ** 2 / ridge[ridge > 0]))
 
     def check(self, x: Array, u: Array, alpha: Array) -> Verdict:
         """x respects the bounds, and u is design @ x."""

@@ -148,9 +148,10 @@ def test_corner_cases_have_their_closed_forms():
 def test_several_free_entries_with_a_linear_term():
     d, (w, b, rho) = data(), (cp.Variable(12), cp.Variable(), cp.Variable())
     margins = cp.multiply(d["y"], d["X"] @ w + b)
-    known = cp.Problem(cp.Minimize(cp.sum_squares(w) - 20 * rho + cp.sum(cp.pos(rho - margins))))
+    known = cp.Problem(cp.Minimize(cp.sum_squares(w) - 60 * rho + cp.sum(cp.pos(rho - margins))))
     text = "var w[12], b, rho\nminimize sumsq(w) - {}*rho + sum(pos(rho - y*(X@w + b)))"
-    assert_solved(od.parse(text.format(20), X=d["X"], y=d["y"]), known.solve(cp.CLARABEL))
+    assert_solved(od.parse(text.format(60), X=d["X"], y=d["y"]), known.solve(cp.CLARABEL))
+    assert_solved(od.parse(text.format(20), X=d["X"], y=d["y"]), 0)  # the classes overlap by more
     with pytest.raises(od.UnsupportedError):  # unbounded, which is for another solver to prove
         od.parse(text.format(500), X=d["X"], y=d["y"]).solve("cd")
 

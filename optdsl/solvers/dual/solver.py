@@ -82,7 +82,7 @@ class DualDescent(Solver):
     def _coupling(self) -> float:
         """A typical row's curvature through the ridge, against its conjugate's. Sweeps grow with it."""
         dual, loss = self.dual, self.dual.losses[0]
-        count = min(loss.rows.stop, _SAMPLED_ROWS)  # type: ignore[union-attr]
+        count = min(loss.rows.stop, _SAMPLED_ROWS)
         squares = dual.design.rows(slice(0, count)).column_squares(
             take(loss.factor * loss.scale, slice(count))
         )

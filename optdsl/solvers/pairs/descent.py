@@ -93,7 +93,7 @@ class Descent:
             return np.arange(size), True
         kept, pressed = np.flatnonzero(is_inside), np.count_nonzero(~is_inside & (self.slack < 0))
         count = min(int(1.5 * pressed) + 64, max(_ENTERING, len(kept)))
-        is_whole = pressed < count / 2
+        is_whole = bool(pressed < count / 2)
         if len(kept) > _LARGEST_BLOCK - _ENTERING:
             kept, is_whole = self._recent[is_inside[self._recent]][: _LARGEST_BLOCK // 2], False
             count = min(_LARGEST_BLOCK // 2, size)
@@ -102,12 +102,12 @@ class Descent:
         right[kept] = left[kept] = np.inf
         new = np.stack([np.argpartition(side, count)[:count] for side in (right, left)], axis=1)
         self._recent = np.concatenate([new.ravel(), kept])
-        return np.unique(np.append(self._recent, size - 1)), bool(is_whole)
+        return np.unique(np.append(self._recent, size - 1)), is_whole
 
     def _hessian(self, c: Coordinates) -> Array:
         size = len(c.z)
         dtype = np.float32 if self.allows_single and size > _ENTERING else np.float64
-        hessian = self._buffer.view(dtype)[: size * size].reshape(size, size)
+        hessian: Array = self._buffer.view(dtype)[: size * size].reshape(size, size)
         self.lines.write_block(c.row, c.scale, hessian)
         hessian.flat[:: size + 1] += c.ridge
         if dtype is np.float32 and not 1e-20 < hessian.diagonal().max() < 1e30:

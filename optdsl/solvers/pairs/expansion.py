@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -51,7 +52,8 @@ class KernelExpansion(ByPairs):
         ):
             raise Refusal("is not a quadratic form of plain entries", form.origin)
         blocks, size = dict(term.argument.blocks), matrix.shape[0]
-        product, factors = blocks.pop(variable, reader), 1.0
+        product: Any = blocks.pop(variable, reader)
+        factors: Array = 1.0
         if (
             isinstance(product, Product)
             and isinstance(product.inner, Selection)

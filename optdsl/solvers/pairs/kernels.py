@@ -11,7 +11,7 @@ _PLACES = 4095  # the low bits of a key hold the position, so a block has at mos
 
 
 @kernel
-def keyed(value: float, position: int) -> int:
+def keyed(value: float, position: int) -> Array:
     """An integer that sorts as `value` does, nearly. A maximum of these is vectorised; an argmax is not."""
     bits = np.float64(value).view(np.int64)
     return (bits ^ ((bits >> 63) & 0x7FFFFFFFFFFFFFFF)) & ~_PLACES | position

@@ -59,11 +59,9 @@ class PairDescent(ByPairs):
         ends = rates * penalty.lower, rates * penalty.upper
         slack = (-math.inf, math.inf) if not budgets else (0.0, 0.0 if budgets.is_equality[0] else math.inf)
         parts = (rates * x, row, self._root * scale / rates, linear / rates, penalty.ridge / rates**2)
-        coordinates = Coordinates(
-            *(np.append(part, 0) for part in (*parts, kink / np.abs(rates))),
-            np.append(np.minimum(*ends), slack[0]),
-            np.append(np.maximum(*ends), slack[1]),
-        )
+        fields = [np.append(part, 0) for part in (*parts, kink / np.abs(rates))]
+        fields += [np.append(np.minimum(*ends), slack[0]), np.append(np.maximum(*ends), slack[1])]
+        coordinates = Coordinates(*fields)
         coordinates.meet(budgets.limits[0] if budgets else 0.0)
         return coordinates
 
@@ -88,7 +86,7 @@ class PairDescent(ByPairs):
     def steps(self, x: Array) -> Iterator[Step]:
         composite, tol = self.composite, self.request.tol
         certifier, lines = GapCertifier(composite, tol), self.lines()
-        coordinates, before = self._coordinates(composite.penalty.clip(x)), None
+        coordinates, before = self._coordinates(composite.penalty.clip(x)), x[:0]
         while True:
             point = Point(composite.smooth, self._x(coordinates))
             t = self.loss.argument(point.u)
