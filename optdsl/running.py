@@ -14,6 +14,7 @@ from optdsl import memory, sessions, threads
 from optdsl.analysis import Composite, NormalForm
 from optdsl.analysis.sampling import sampled_if_large
 from optdsl.arrays import Array
+from optdsl.atoms.spectra import OfSingularValues
 from optdsl.certificates import Verdict, infeasible
 from optdsl.errors import ModelError, ShapeError, UnsupportedError, did_you_mean
 from optdsl.expressions import Model, Values, Variable, as_expression
@@ -73,10 +74,18 @@ def analyse(model: Model, values: Values, rewrite: Rewriter | None = None) -> Co
     with np.errstate(all="ignore"):
         if model.is_sharded:
             return analyse_shards(model, values, rewrite)
+        _require_room(sum(variable.size for variable in model.variables), unless_factored=model)
         form = sampled_if_large(NormalForm(model, values, rewrite))
-        if words := memory.shortfall(8 * _LEAST_VECTORS * form.layout.size):
-            raise UnsupportedError(f"any plan for {form.layout.size:,} unknowns {words}", memory.REMEDY)
+        _require_room(form.layout.size)
         return Composite(form)
+
+
+def _require_room(unknowns: int, unless_factored: Model | None = None) -> None:
+    """Only analysis can tell whether a matrix under a norm of its singular values is held as factors."""
+    if words := memory.shortfall(8 * _LEAST_VECTORS * unknowns):
+        nodes = unless_factored.nodes if unless_factored else ()
+        if not any(issubclass(getattr(node, "function", object), OfSingularValues) for node in nodes):
+            raise UnsupportedError(f"any plan for {unknowns:,} unknowns {words}", memory.REMEDY)
 
 
 def thread_limit(model: Model, request: Request, blas: int | None = None) -> Any:

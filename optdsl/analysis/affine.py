@@ -79,7 +79,7 @@ def _mirror(variable: Variable) -> Selection:
 
 @dataclass(frozen=True, eq=False)
 class Affine:
-    """scale * Σ blocks[v] @ v + offset, flat. The scale stays outside, so that data is never copied for it."""
+    """scale * Σ blocks[v] @ v + offset, flat. The scale stays outside, so data is never copied for it."""
 
     blocks: Mapping[Variable, Operator]
     size: int

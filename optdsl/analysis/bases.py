@@ -1,7 +1,7 @@
 """Chooses the basis in which each variable's unknowns are held.
 
-If a variable meets nonsmooth functions and constraints only through one orthogonal transform, its unknowns are
-that transform's coefficients. So l1(dct(u)) is a plain l1 penalty, with its prox and its duality gap.
+If a variable meets nonsmooth functions and constraints only through one orthogonal transform, its unknowns
+are that transform's coefficients. So l1(dct(u)) is a plain l1 penalty, with its prox and its duality gap.
 """
 
 from __future__ import annotations

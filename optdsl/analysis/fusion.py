@@ -1,7 +1,8 @@
 """A `Picture` as compiled code sees it: the steps and values of one pixel and of its two edges.
 
-The costs' fields travel as one tuple. A field that is equal for all pixels is a number in it, and the generated
-readers index only the others, so a model pays for just the arrays that it has. Index k counts along lines.
+The costs' fields travel as one tuple. A field that is equal for all pixels is a number in it, and the
+generated readers index only the others, so a model pays for just the arrays that it has. Index k counts
+along lines.
 """
 
 from __future__ import annotations

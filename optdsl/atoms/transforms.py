@@ -42,7 +42,7 @@ class Conv(Bilinear):
     @classmethod
     def shape(cls, x: Expression, kernel: Expression) -> Shape:
         if (x.ndim, kernel.ndim) not in ((1, 1), (2, 2), (3, 2)) or not kernel.size:
-            hint = "give two vectors, or an image and a matrix; to blur along rows, write the kernel as k[None, :]"
+            hint = "give two vectors, or an image and a matrix; k[None, :] blurs along rows"
             raise ShapeError(f"shapes do not match in conv: {both_shapes(x, kernel)}", hint)
         if any(small > large for small, large in zip(kernel.shape, x.shape, strict=False)):
             cause = f"the kernel of conv is larger than what it convolves: {both_shapes(x, kernel)}"

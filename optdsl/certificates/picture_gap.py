@@ -1,9 +1,10 @@
 """The duality gap of a model of one image, in one pass and always in double precision.
 
-The edges' duals are made feasible here, whatever a solver offers. They and the smooth rest's gradient pull on each
-pixel, and the gap is the sum of the edges' and the pixels' Fenchel-Young gaps. A pixel's conjugate is bounded
-through its prox and an interval that is known to hold a solution. Where there is no such interval, or it proves
-too little, what is left of the pull is weighed by how far x has lately moved, and the certificate is residuals.
+The edges' duals are made feasible here, whatever a solver offers. They and the smooth rest's gradient pull
+on each pixel, and the gap is the sum of the edges' and the pixels' Fenchel-Young gaps. A pixel's conjugate
+is bounded through its prox and an interval that is known to hold a solution. Where there is no such
+interval, or it proves too little, what is left of the pull is weighed by how far x has lately moved, and
+the certificate is residuals.
 """
 
 from __future__ import annotations
@@ -125,7 +126,7 @@ def measure(
             cost += value
             magnitude += abs(value)
             pixel_gap += value - pixel_value(fields, k, z) + pull[j] * (z - x[k])
-            # The pull less `unmet` is a subgradient at z, and `unmet` can gain only as far as the interval goes.
+            # The pull less `unmet` is a subgradient at z, and `unmet` gains only within the interval.
             unmet = firmness * (z - x[k])
             end = min(upper, most) if unmet > 0 else max(lower, least)
             reach += unmet * (end - z) if unmet != 0 else 0.0
@@ -160,7 +161,7 @@ class PictureCertifier:
         point: Point | None = None,
         moved: float = 0.0,
     ) -> Verdict:
-        """x is within its bounds. `step` and `firmness` are any positive σ and 1/τ; they set only the tightness.
+        """x is within its bounds. `step` and `firmness` are any σ and 1/τ; they set only the tightness.
 
         With a smooth rest, `point` is x there, `firmness` is about its largest curvature, and `moved` is the
         distance from the iterate of two thirds as many steps.
@@ -186,6 +187,8 @@ class PictureCertifier:
             return Verdict(objective if objective == objective else math.inf)
         size = min(abs(varying), abs(objective))
         reach, certificate = max(sums.reach, 0), DUALITY_GAP
+        if picture.modulus:
+            reach = min(reach, sums.leftover / (2 * picture.modulus))
         if point is not None and gap + reach > self.tol * size:
             likely = _HEADROOM * moved * math.sqrt(sums.leftover) + sums.leftover / (_FLATTEST * firmness)
             reach, certificate = (likely, RESIDUALS) if likely < reach else (reach, certificate)

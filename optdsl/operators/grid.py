@@ -13,7 +13,7 @@ from optdsl.arrays import Array, Shape, is_scalar
 from optdsl.operators.base import Operator
 from optdsl.operators.matrix import Matrix
 
-# Past both, transforms are quicker than a sparse factorisation, so solvers are steered from writing the map out.
+# Past both, transforms are quicker than a sparse factorisation, so solvers should not write the map out.
 _FACTORED, _BANDED = 2**12, 32  # pixels; the shorter side
 
 

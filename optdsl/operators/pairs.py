@@ -109,7 +109,7 @@ def _split(operator: Operator) -> tuple[Operator, ...]:
 
 
 class Paired(Operator):
-    """A map with real or complex entries, whose own `adjoint` is the plain transpose unless it is a user's."""
+    """A real or complex map, whose own `adjoint` is the plain transpose unless it is a user's."""
 
     def __init__(self, operator: Operator) -> None:
         self.operator, self.explicit = operator, operator.explicit

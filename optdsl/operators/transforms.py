@@ -124,7 +124,9 @@ class Convolution(Operator):
     def __init__(self, grid: Shape, kernel: Array) -> None:
         self.grid, self.kernel, self.axes = grid, kernel, tuple(range(kernel.ndim))
         self.shape = (math.prod(grid),) * 2
-        self.explicit = (kernel.ndim == 1 and kernel.size <= _FEW_TAPS) or kernel.size * self.shape[0] <= _SMALL
+        self.explicit = (kernel.ndim == 1 and kernel.size <= _FEW_TAPS) or kernel.size * self.shape[
+            0
+        ] <= _SMALL
 
     def response(self, name: str) -> Array:
         """The factor on each coefficient of the transform fftn or rfftn."""

@@ -1,7 +1,8 @@
 """Accelerated proximal gradient for squares of transforms and a penalty on single entries, real or complex.
 
-The transforms give the step, so nothing is searched for, and all but the transforms is one compiled pass. Momentum
-is 1 between restarts, as in Liang, Luo and Schönlieb, "Improving FISTA: faster, smarter and greedier", 2022.
+The transforms give the step, so nothing is searched for, and all but the transforms is one compiled pass.
+Momentum is 1 between restarts, as in Liang, Luo and Schönlieb, "Improving FISTA: faster, smarter and
+greedier", 2022.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ _FEWEST = 2**10  # unknowns for which a compilation pays
 
 @vector_kernel
 def shrink_entries(x: Array, ahead: Array, bent: Array, pull: Array, fields: Any, firmness: float) -> Any:
-    """Step from `ahead`, where the gradient is bent - pull. Returns the squared step, and its work along the move."""
+    """Step from `ahead`, with gradient bent - pull. Returns step @ step and step @ (the move of x)."""
     length = work = 0.0
     for k in range(len(x)):
         new = pixel_step(fields, k, ahead[k], pull[k] - bent[k], firmness)
@@ -138,11 +139,13 @@ class Thresholding(Solver):
 
 
 def _weights_of_moduli(penalty: Separable) -> Array:
-    """If all that the penalty has, beside an even ridge, is a Euclidean norm of each pair of neighbours."""
+    """If all that the penalty has, beside an even ridge, is a weight on the modulus of each pair."""
     if len(penalty.group_costs) != 1 or penalty.entry_costs or penalty.is_bounded:
         return None
     (cost,) = penalty.group_costs
-    are_pairs = cost.groups.are_pairs and np.array_equal(cost.groups.members, np.arange(penalty.size))
-    if cost.norm is not Euclidean or not are_pairs or not is_scalar(compact(penalty.ridge)):
+    if cost.norm is not Euclidean or not cost.groups.are_pairs or not is_scalar(compact(penalty.ridge)):
         return None
-    return cost.weights * cost.scale[::2] if np.array_equal(cost.scale[::2], cost.scale[1::2]) else None
+    first, second = cost.groups.members[::2], cost.groups.members[1::2]
+    if penalty.size % 2 or np.any((first & 1) | (second - first - 1)) or np.any(np.diff(cost.scale)[::2]):
+        return None
+    return np.bincount(first // 2, cost.weights * cost.scale[::2], penalty.size // 2)

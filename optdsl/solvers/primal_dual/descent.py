@@ -18,7 +18,7 @@ _POWER_STEPS = 8
 
 
 class Descent:
-    """`curvature` bounds the loss's along the steps taken: exactly if its spectrum is known, else by backtracking."""
+    """`curvature` bounds the loss's along the steps taken: from its spectrum, or else by backtracking."""
 
     def __init__(self, smooth: Smooth, clip: Callable[[Array], Array], x: Array) -> None:
         point = Point(smooth, x)

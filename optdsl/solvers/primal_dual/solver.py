@@ -1,10 +1,10 @@
 """The primal-dual method, for an image with costs of its pixels and of the differences between them.
 
-Chambolle and Pock, "A first-order primal-dual algorithm for convex problems with applications to imaging", 2011,
-over-relaxed as in Condat, 2013. As in their accelerated form, τ shrinks while σ grows; here the two parts of the
-duality gap set the pace, which needs no strong convexity. A smooth loss of any other operator is met by accelerated
-gradient steps whose prox is that method, warm started (Beck and Teboulle, "Fast gradient-based algorithms for
-constrained total variation image denoising and deblurring problems", 2009).
+Chambolle and Pock, "A first-order primal-dual algorithm for convex problems with applications to imaging",
+2011, over-relaxed as in Condat, 2013. As in their accelerated form, τ shrinks while σ grows; here the two
+parts of the duality gap set the pace, which needs no strong convexity. A smooth loss of any other operator
+is met by accelerated gradient steps whose prox is that method, warm started (Beck and Teboulle, "Fast
+gradient-based algorithms for constrained total variation image denoising and deblurring problems", 2009).
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """Several primal-dual iterations in one pass over an image.
 
-Iteration t + 1 follows one row behind iteration t, so a row is read from memory once for all of them. Each thread
-takes a band that narrows by a row at each end with each iteration, and the wedges between bands are filled last.
+Iteration t + 1 follows one row behind iteration t, so a row is read from memory once for all of them. Each
+thread takes a band that narrows by a row at each end with each iteration, and the wedges between bands are
+filled last.
 """
 
 from __future__ import annotations
@@ -89,8 +90,8 @@ def sweep(
 ) -> None:
     """Iterate on the band of rows from first to last, or if those are equal, on the wedge at that seam.
 
-    `duals` is a row of zeros, the duals down, and those across. Row i's extrapolated pixels wait at homes[i] in
-    `ahead`. A row of `schedule` holds 1/τ, σ, the momentum and the over-relaxation less 1.
+    `duals` is a row of zeros, the duals down, and those across. Row i's extrapolated pixels wait at
+    homes[i] in `ahead`. A row of `schedule` holds 1/τ, σ, the momentum and the over-relaxation less 1.
     """
     height, channels, width = grid
     line, is_wedge = channels * width, first == last
