@@ -24,7 +24,7 @@ class Evidence(NamedTuple):
 def check_labels(objective: Total) -> None:
     """Such labels multiply the scores inside the loss, so one class costs the same whatever the model says.
 
-    Weights of 0 and 1 stand outside the loss, or make it 0. Cross-entropy has a second term on the same scores.
+    Weights of 0 and 1 stand outside the loss, or make it 0. Cross-entropy has two terms of the scores.
     """
     if any(not is_scalar(term.argument.scale) and not term.argument.scale.all() for term in objective.terms):
         judge_labels([label_evidence(objective)])
@@ -34,8 +34,9 @@ def label_evidence(objective: Total) -> dict[str, Evidence]:
     found = {}
     for term in objective.terms:
         if evidence := _evidence(term):
-            others = [*objective.linear, *(other for other in objective.terms if other is not term)]
-            if all(other.argument.key != term.argument.key for other in others):
+            others = [part.argument for part in objective.linear]
+            others += [other.argument for other in objective.terms if other is not term]
+            if all(other.key != term.argument.key for other in others):
                 found[term.origin.words()] = evidence
     return found
 
@@ -46,7 +47,7 @@ def judge_labels(shards: list[dict[str, Evidence]]) -> None:
         parts = [shard[words] for shard in shards if words in shard]
         if any(part.ignores_rows for part in parts) and len({x for part in parts for x in part.labels}) == 1:
             raise DataError(
-                f"the labels in {words} are 0 and 1, so the rows labelled 0 count for nothing",
+                f"the labels in {words} are 0 and 1, so rows labelled 0 count for nothing",
                 "a margin loss needs -1 and +1: write signs(y) for y",
                 parts[0].origin.span,
             )

@@ -155,15 +155,14 @@ class Local:
     def hessian(self, index: Array, gauss_newton: bool = False) -> Array:
         """The dense matrix of `bend` on the entries at `index`."""
         design, matrix = self.point.smooth.design, np.zeros((len(index),) * 2)
+        product: Any = self.bend
         if design.shape[0] and self._losses_are_readable:
             matrix = hessian(design, index, self.curvatures)
             product = self.formulas_bend if self._outers else None
-        else:
-            product = self.bend
         for row, j in enumerate(index if product else ()):
             unit = np.zeros(len(self.x))
             unit[j] = 1
-            matrix[row] += product(unit, gauss_newton)[index]  # type: ignore[misc]
+            matrix[row] += product(unit, gauss_newton)[index]
         return matrix
 
     @property
@@ -173,7 +172,7 @@ class Local:
 
     @cached_property
     def units(self) -> Array:
-        """A positive stand-in for the Hessian's diagonal, the ridge included. Formulas are probed at random."""
+        """A positive stand-in for the Hessian's diagonal, with the ridge. Formulas are probed at random."""
         smooth, random = self.point.smooth, np.random.default_rng(0)
         units = np.zeros(len(self.x)) + self.objective.penalty.ridge
         if smooth.height:

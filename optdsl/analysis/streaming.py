@@ -43,7 +43,7 @@ def streamed(smooth: Smooth, x: Array) -> Point:
     parts = list(design.parts) if isinstance(design, SideBySide) else [design]
     xs = np.split(x, np.cumsum([part.shape[1] for part in parts])[:-1])
     main = int(np.argmax([part.cost for part in parts]))
-    matrix = parts[main].entries if isinstance(parts[main], Matrix) and not parts[main].rank else None  # type: ignore[attr-defined]
+    matrix: Array = parts[main].entries if isinstance(parts[main], Matrix) and not parts[main].rank else None  # type: ignore[attr-defined]
     is_by_rows = isinstance(matrix, np.ndarray) and matrix.flags.c_contiguous and matrix.dtype.char in "fd"
     if not is_by_rows or not all(isinstance(loss.rows, slice) for loss in losses):
         return Point(smooth, x)

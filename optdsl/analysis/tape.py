@@ -111,8 +111,8 @@ class Trace:
     ) -> list[Array]:
         """The derivative of Σ weights[r] @ root r in each node; `tape.packed` gives that in x.
 
-        `second_order` holds the results of a `backward` and a `forward`. It adds the change of the first along
-        the second, which makes a Hessian product.
+        `second_order` holds the results of a `backward` and a `forward`. It adds the change of the first
+        along the second, which makes a Hessian product.
         """
         nodes = self.tape.nodes
         pulled: list[Array] = [None] * len(nodes)

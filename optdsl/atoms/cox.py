@@ -123,11 +123,11 @@ class RiskSets(Deflated):
         return result
 
     @cached_property
-    def bound(self) -> Array:  # type: ignore[override]
+    def bound(self) -> Array:
         return self._exposure(1.0)
 
     @cached_property
-    def diagonal(self) -> Array:  # type: ignore[override]
+    def diagonal(self) -> Array:
         return np.maximum(self.bound - self._exposure(1.0, power=2), 0)
 
     def means(self, x: Array) -> Array:

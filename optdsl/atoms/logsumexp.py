@@ -138,7 +138,7 @@ class Covariances(Deflated):
         super().__init__(atom.flat(weights[:, None] * chances), weights)
 
     @cached_property
-    def diagonal(self) -> Array:  # type: ignore[override]
+    def diagonal(self) -> Array:
         return self.bound * (1 - self.atom.flat(self.chances))
 
     def mean_block(self) -> Array:
@@ -157,7 +157,7 @@ class Covariances(Deflated):
         return Matrix(sp.csr_array((self.chances.ravel(), places, starts), shape=(count, size))).times(block)
 
     def _congruent(self, block: Matrix) -> Array:
-        """Dense features times a matrix of unknowns give columns that fill one class each. BLAS takes those."""
+        """Dense features times a matrix of unknowns give columns that fill one class each, for BLAS."""
         (count, classes), width = self.chances.shape, block.shape[1]
         if not (self.atom.in_rows and block.is_plain_sparse and block.cost > 0.1 * count * width):
             return super()._congruent(block)

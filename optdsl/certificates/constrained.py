@@ -1,7 +1,8 @@
 """The first-order conditions of a constrained model that is not convex.
 
-Each constraint must hold relative to the size of its own terms, the multipliers must price only what binds, and
-the point must be stationary for the augmented Lagrangian, whose gradient is the Lagrangian's at those multipliers.
+Each constraint must hold relative to the size of its own terms, the multipliers must price only what binds,
+and the point must be stationary for the augmented Lagrangian, whose gradient is the Lagrangian's at those
+multipliers.
 """
 
 from __future__ import annotations

@@ -38,7 +38,7 @@ def noise_from(random: np.random.Generator) -> Noise:
 
 
 class StationarityCertifier:
-    """Checks one solve's iterates, which must respect the bounds. A check costs up to `products` Hessian products."""
+    """Checks iterates that respect the bounds. A check costs up to `products` Hessian products."""
 
     def __init__(self, objective: Objective, tol: float, products: int | None = None) -> None:
         self.objective, self.composite, self.tol = objective, objective.composite, tol
@@ -105,7 +105,7 @@ class StationarityCertifier:
         return np.nan_to_num(errors, posinf=0), noise if math.isfinite(noise) else 0.0
 
     def _decrement(self, local: Local, pull: Array) -> tuple[float, Array]:
-        """pull @ step and Newton's step, on the entries that can move, with every curvature taken as positive."""
+        """pull @ step and Newton's step, on the entries that can move, with curvatures made positive."""
         step = np.zeros(len(pull))
         if not pull.any():
             return 0.0, step
@@ -172,6 +172,8 @@ class StationarityCertifier:
         """Whether no atom has a straight piece."""
         values, tape = self.composite.form.values, self.objective.tape
         inner = [values.function(tape.nodes[call[0]]) for call in tape.calls] if tape else []  # type: ignore[arg-type]
-        outer = [part.atom for part in (*self.objective.outers, *self.objective.smooth.losses)]
+        outer = [part.atom for part in self.objective.outers] + [
+            loss.atom for loss in self.objective.smooth.losses
+        ]
         atoms = [atom for atom in (*inner, *outer) if isinstance(atom, Atom) and not atom.strictly_convex]
         return not any(np.isfinite(end).any() for atom in atoms for end in atom.slope_range)

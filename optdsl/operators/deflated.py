@@ -39,7 +39,8 @@ class Deflated(Operator):
     def apply(self, x: Array) -> Array:
         return self.bound * x - self.shared_out(self.weights * self.means(x))
 
-    adjoint = apply
+    def adjoint(self, y: Array) -> Array:
+        return self.apply(y)
 
     def congruent(self, block: Matrix) -> Array:
         """BᵀHB as a dense array, without forming H."""

@@ -8,7 +8,9 @@ import optdsl as od
 from optdsl.analysis.objective import Objective
 from optdsl.expressions import Values
 
-HEAD = "data A[5, 3], S[5, 3], y[5], i[7], j[7], Q[3, 3]\nvar x[3], c, U[5, 2], V[3, 2], P[3, 3] symmetric\nminimize "
+HEAD = """data A[5, 3], S[5, 3], y[5], i[7], j[7], Q[3, 3]
+var x[3], c, U[5, 2], V[3, 2], P[3, 3] symmetric
+minimize """
 FORMULAS = [
     "sumsq(c*(1 - exp(-x[0]*y)) - y)",
     "sumsq(U@V.T - A) + sum(sin(x)*cos(x[::-1]))",
@@ -21,6 +23,8 @@ FORMULAS = [
     "sum(log(cumsum(exp(x)) + c)) + sumsq(diff(x*x[0])) + sum(hstack(x, x*c)^3)",
     "sumsq(max(x, c*x^2)) + sum(max(U*c, axis=0)) + sumsq(relu(A@x)*c) + sum(huber(x*c, 0.5))",
     "sumsq(A@x - y) + sum(exp(S@x)) + mean(log1p((y - A@x)^2))",
+    "y@logsumexp(U@V.T, axis=1) - logsumexp(x*c) + cox(tanh(A@x), y, y > 1) + sum(log_normcdf(c*x))",
+    "sum(abs(c*x - 0.6)^2.5) + sumsq(hinge(c*x)) + sumsq(exp(U)/sum(exp(U), axis=0) - 0.1)",
 ]
 
 

@@ -34,7 +34,10 @@ class Differentiating(Solver):
             if not isinstance(part, Formula) and not any(part is condition for condition in conditions):
                 description = next(role for role in composite.roles if role.part is part).description
                 raise Refusal(f"is {description}", part.origin)
-        self.formulas = [*(part for part in composite.loose if isinstance(part, Formula)), *conditions]
+        self.formulas: list[Formula | Condition] = [
+            part for part in composite.loose if isinstance(part, Formula)
+        ]
+        self.formulas += conditions
         self.has_kink = False
         for part in self.formulas:
             if (call := without_derivative([part.expression])) is not None:

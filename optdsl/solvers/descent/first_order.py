@@ -21,7 +21,7 @@ from optdsl.solvers.descent.search import Rule, Search, Site, Work
 
 
 class Secants:
-    """The last steps with the changes of the gradient along them, as BFGS corrections of an inverse Hessian."""
+    """The last steps and their changes of gradient, as BFGS corrections of an inverse Hessian."""
 
     def __init__(self, memory: int) -> None:
         self.pairs: deque[tuple[Array, Array, float]] = deque(maxlen=memory)
@@ -177,13 +177,13 @@ class Lbfgs(Descent):
 
     def __init__(self, composite: Composite, request: Request) -> None:
         super().__init__(composite, request)
-        self.memory = self.choose("memory", 20, "more pairs seldom repay their cost")
+        self.pairs_kept = self.choose("memory", 20, "more pairs seldom repay their cost")
         self.scales = self.choose("scaling", True, "steps follow each unknown's curvature")
         iterations = 150 if composite.penalty.is_smooth else 600
-        self.seconds = iterations * (self.gradient_seconds() + 2e-9 * self.memory * composite.layout.size)
+        self.seconds = iterations * (self.gradient_seconds() + 2e-9 * self.pairs_kept * composite.layout.size)
 
     def rule(self, objective: Objective) -> Rule:
-        return Limited(self.scales, self.memory)
+        return Limited(self.scales, self.pairs_kept)
 
 
 class Textbook(Descent):

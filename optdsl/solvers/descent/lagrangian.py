@@ -64,7 +64,7 @@ class AugmentedLagrangian(Differentiating):
         rounds = 0
         while strength < _STRONGEST and math.isfinite(local.value + local.gradient.sum()):
             rounds += 1
-            # Each constraint is priced so that missing by its own size costs `strength` times the objective's.
+            # A constraint that is missed by its own size costs `strength` times the objective's.
             worth = max(certifier.worth(local), 0.01 * worth) or 1.0
             rates = [strength * worth / positive(size**2) for size in certifier.sizes(local)]
             objective.outers[-len(rates) :] = self._terms(prices, rates)

@@ -29,7 +29,7 @@ def important_rows(weights: Array, count: int, random: np.random.Generator) -> t
     if not 0 < (total := weights.sum()) < np.inf:
         return np.arange(count), weights[:count]
     chances = np.minimum(weights * (count / total), 1)
-    # Even spacing would fall into step with rows that repeat in a pattern, so each stretch has its own offset.
+    # Even spacing would fall into step with a pattern in the rows, so each stretch has its own offset.
     reach = np.cumsum(chances)
     marks = np.arange(count := int(reach[-1]) + 1) + random.random(count)
     rows, repeats = np.unique(np.searchsorted(reach, marks[marks < reach[-1]]), return_counts=True)

@@ -1,7 +1,7 @@
 """Newton's direction for convex losses of many rows, from a sample of them.
 
-Byrd, Chin, Neveitt and Nocedal, "On the use of stochastic Hessian information", 2011. Gradients are exact, and
-BFGS corrections from them make up for the sample's error and for a factor's age.
+Byrd, Chin, Neveitt and Nocedal, "On the use of stochastic Hessian information", 2011. Gradients are exact,
+and BFGS corrections from them make up for the sample's error and for a factor's age.
 """
 
 from __future__ import annotations

@@ -24,7 +24,7 @@ _UNITS_LAST = 20  # iterations
 
 
 class Site:
-    """A point with the smooth piece around it. `gradient` includes the penalty, and is 0 on resting entries."""
+    """A point and the smooth piece around it. `gradient` counts the penalty, and is 0 on resting entries."""
 
     def __init__(self, local: Local) -> None:
         self.local, self.x, self.penalty = local, local.x, local.objective.penalty
@@ -188,56 +188,77 @@ class Search:
         if not -math.inf < (slope := site.gradient @ step) < 0:
             return site, 0.0
         reach = math.inf if face is None else face.reach(step)
-        best, length, move = (site, 0.0), 1.0, None
-        low, low_slope, low_change, high, high_slope = 0.0, slope, 0.0, math.inf, math.nan
+        best, length, bracket = (site, 0.0), 1.0, _Bracket(slope)
+        move: Array = (
+            None  # of u, which is linear along the step, so later trials need no product with the data
+        )
         for _ in range(_TRIALS):
             x, is_bent = site.x + length * step, length >= reach
-            x = face.clip(x) if face is not None else x
-            if np.array_equal(x, site.x):
+            if np.array_equal(x := x if face is None else face.clip(x), site.x):
                 break
-            # u is linear along the step, so later trials need no product with the data.
-            is_carried = move is not None and not is_bent and length < 16
-            new = Site(
-                self.objective.at(x, local.point.u + length * move)
-                if is_carried
-                else self.objective.with_gradient_at(x)
-            )
+            if move is not None and not is_bent and length < 16:
+                new = Site(self.objective.at(x, local.point.u + length * move))
+            else:
+                new = Site(self.objective.with_gradient_at(x))
             if move is None and not is_bent and np.isfinite(new.local.point.u.sum()):
                 move = (new.local.point.u - local.point.u) / length
-            promise = (site.gradient @ (x - site.x)) if is_bent else length * slope
+            promise = site.gradient @ (x - site.x) if is_bent else length * slope
             change, new_slope = new.local.value - local.value, math.nan
             is_lost = abs(change) <= 1e-12 * local.size
             if not is_bent and (change < 0 or is_lost):
                 new_slope = _slope(new, step, None if is_lost else move)
                 change = length * (slope + new_slope) / 2 if is_lost else change
             falls = change <= rule.sufficient * promise < 0 or (is_bent and is_lost and length < 2 * reach)
-            falls = falls and change <= max(low_change, 1e-12 * local.size * is_lost)
-            if falls and (new.local.point.smooth.height and not self.objective.outers or _has_slopes(new)):
+            if falls and (is_lost or change <= bracket.low_change) and _has_slopes(new):
                 best = new, length
                 if is_bent or rule.flatness is None or abs(new_slope) <= -rule.flatness * slope:
                     break
-                if new_slope < 0:
-                    low, low_slope, low_change = length, new_slope, change
-                else:
-                    high, high_slope = length, new_slope
+                bracket.narrow(length, change, new_slope)
             else:
-                high, high_slope = length, math.nan
-            if best[0] is not site and (
-                high < 1.1 * low or length > 1e12 or (high < math.inf and rule.flatness == 0.9)
-            ):
+                bracket.narrow(length, change, math.nan)
+            if best[0] is not site and (length > 1e12 or bracket.is_narrow(rule.flatness or 1.0)):
                 break
-            if high == math.inf:
-                length *= min(max(slope / (slope - new_slope), 1.1), 10) if new_slope > slope else 10
-            elif high_slope > 0:
-                length = low + (high - low) * min(max(low_slope / (low_slope - high_slope), 0.01), 0.99)
-            else:
-                rise = change - low_change - low_slope * (high - low) if length == high else math.nan
-                share = -low_slope * (high - low) / (2 * rise) if rise > 0 else 0.5
-                length = low + (high - low) * min(max(share, 0.1), 0.5)
-            if length < reach < high / (1 + 1e-6) and best[0] is site:  # arrive at the edge exactly
+            length = bracket.trial()
+            if length < reach < bracket.high / (1 + 1e-6) and best[0] is site:  # arrive at the edge exactly
                 length = reach * (1 + 1e-9)
         self.promised -= slope * max(best[1], 1)
         return best
+
+
+class _Bracket:
+    """Two lengths with a minimum between them, and the objective's change and slope at each."""
+
+    def __init__(self, slope: float) -> None:
+        self.first_slope = slope
+        self.low, self.low_change, self.low_slope = 0.0, 0.0, slope
+        self.high, self.high_change, self.high_slope = math.inf, math.nan, math.nan
+
+    def narrow(self, length: float, change: float, slope: float) -> None:
+        """A trial that failed has NaN for its slope."""
+        if slope < 0:
+            self.low, self.low_change, self.low_slope = length, change, slope
+        else:
+            self.high, self.high_change, self.high_slope = length, change, slope
+
+    def is_narrow(self, flatness: float) -> bool:
+        """A rule that asks little of the search is content with any bracket."""
+        return self.high < (math.inf if flatness > 0.5 else 1.1 * self.low)
+
+    def trial(self) -> float:
+        """By the secant of the slopes where they are known, or else by a parabola."""
+        width, first = self.high - self.low, self.first_slope
+        if width == math.inf:
+            return self.low * (
+                min(max(first / (first - self.low_slope), 1.1), 10) if self.low_slope > first else 10
+            )
+        if self.high_slope > 0:
+            return self.low + width * min(
+                max(self.low_slope / (self.low_slope - self.high_slope), 0.01), 0.99
+            )
+        rise = self.high_change - self.low_change - self.low_slope * width
+        return self.low + width * (
+            min(max(-self.low_slope * width / (2 * rise), 0.1), 0.5) if rise > 0 else 0.5
+        )
 
 
 def _slope(site: Site, step: Array, move: Array) -> float:
@@ -249,4 +270,5 @@ def _slope(site: Site, step: Array, move: Array) -> float:
 
 
 def _has_slopes(site: Site) -> bool:
-    return bool(np.isfinite(site.local.gradient.sum()))
+    local = site.local
+    return bool(np.isfinite(np.sum(local.gradient if local.objective.outers else local.point.dual)))
