@@ -22,7 +22,7 @@ class Definition(NamedTuple):
 
 
 def find_definitions(form: NormalForm) -> list[Definition]:
-    """The variable must be in no other constraint and only in smooth terms, so that the dual is its gradient."""
+    """Of variables in no other constraint and only in smooth terms, so that the dual is a gradient."""
     equalities = [c for c in form.conditions if c.relation == "==" and c.expression.is_affine]
     if not equalities or len(form.layout.slices) < 2 or form.objective.formulas:
         return []

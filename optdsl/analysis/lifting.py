@@ -9,62 +9,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from optdsl.analysis.affine import Affine
 from optdsl.analysis.normal_form import Condition, Formula, NormalForm, Origin, Term, Total, summands
+from optdsl.analysis.pieces import Cones, Epigraph, Limit, domain_of, has_rule, is_kinked
 from optdsl.arrays import Array, Shape, is_scalar, spread
 from optdsl.atoms import Atom, Coupled, Elementwise, Groups, Norm, Opposite, Proximal
 from optdsl.errors import UnsupportedError, located
 from optdsl.expressions import FUNCTIONS, Call, Constraint, Curvature, Expression, Variable, walk
 from optdsl.expressions.arithmetic import broadcasting
 from optdsl.expressions.spelling import unscaled
-from optdsl.operators import Operator, Selection
-
-
-class Limit(NamedTuple):
-    """argument <= 0 or == 0. Relaxing the user's `condition` by d lowers the argument by `give` @ d."""
-
-    argument: Affine
-    is_equality: bool
-    condition: Condition | None
-    give: Operator | None
-
-
-class Cones(NamedTuple):
-    """‖tails[group g]‖₂ <= heads[g], with the tails listed group by group."""
-
-    tails: Affine
-    heads: Affine
-    groups: Groups
-    origin: Origin
-
-
-class Epigraph(NamedTuple):
-    """For each g, the part of `term` with owner == g is at most bounds[g]; with divisors, its perspective is."""
-
-    term: Term
-    bounds: Affine
-    owner: Array
-    divisors: Affine | None = None
-
-
-def domain_of(term: Term) -> tuple[float, float]:
-    """An atom such as x³ is here only because its operand is known not to be negative."""
-    if not isinstance(term.atom, Elementwise):
-        return -np.inf, np.inf
-    return term.atom.domain if term.is_convex else (0.0, np.inf)
-
-
-def is_kinked(atom: Atom) -> bool:
-    """Whether it is the larger of two lines through zero."""
-    return isinstance(atom, Elementwise) and atom.degree == 1 and atom.arity == 1
-
-
-def has_rule(atom: Atom) -> bool:
-    return atom.offers("epigraph") or atom.offers("at_most")
+from optdsl.operators import Selection
 
 
 class Lifted:
@@ -214,7 +171,7 @@ class Lifted:
                 Limit(self._read(expression), is_equality, condition, Selection(expression.size))
             )
         else:
-            # The dual is the rate of change with `give`, which is followed through the rules and then dropped.
+            # The dual is the rate of change with `give`, which follows the rules and is then dropped.
             give = Variable(expression.shape, "give")
             self.layout.readers[give] = Selection(give.size)
             self._give = (condition, give)
@@ -262,7 +219,9 @@ class Lifted:
             right = right / factor
         if np.broadcast_shapes(call.shape, right.shape) != call.shape:
             return None
-        return _branches_of(atom, right, call.operands, call.shape)
+        # Both signs of an operand are read only once it is affine.
+        is_two_sided = is_kinked(atom) and all(map(np.any, atom.slope_range))
+        return _branches_of(atom, right, self._operands(call) if is_two_sided else call.operands, call.shape)
 
     def _add_ball(self, total: Total, give: Expression) -> None:
         """As a norm, a sum of squares is in the units of x."""
@@ -277,7 +236,7 @@ class Lifted:
         self._add_limit(size - radius - give / (2 * radius))
 
     def _budget(self, total: Total, bound: Expression) -> Expression:
-        """An affine expression that is at most 0 where the total is within `bound`; one variable a smooth sum."""
+        """An affine bound on total - bound. A smooth sum takes just one variable."""
         parts: list[Expression] = [-bound]
         terms: list[Term] = []
 

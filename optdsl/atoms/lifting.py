@@ -1,4 +1,4 @@
-"""What an atom may use to state itself through simpler ones (Grant and Boyd, "Graph implementations", 2008)."""
+"""How an atom states itself through simpler ones (Grant and Boyd, "Graph implementations", 2008)."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Lifting(Protocol):
     def perspective(
         self, atom: Elementwise, u: Expression, divisor: Expression, bound: Expression, owner: Array
     ) -> None:
-        """For each g, the sum of s * atom(u[i] / s) over owner[i] == g is at most bound[g]; s = divisor[g] > 0.
+        """Σ s * atom(u[i] / s) over owner[i] == g is at most bound[g], where s = divisor[g] > 0.
 
         The atom is smooth, and convex on its domain.
         """

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import field
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -50,8 +48,7 @@ class QuadOverLin(Atom):
 class OfLines(Reduction):
     """A reduction that is bounded line by line."""
 
-    if TYPE_CHECKING:  # each subclass has the field, in its own place among the settings
-        axis: int | None = field(init=False)
+    axis = None  # a subclass has the field, in its own place among the settings
 
     def _level(self, lift: Lifting, x: Expression) -> tuple[Expression, Array]:
         """A new variable of the result's shape, and the line of each entry of x."""

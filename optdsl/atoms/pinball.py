@@ -41,7 +41,10 @@ class Pinball(Elementwise):
     def prox(self, t: Array, step: Array) -> Array:
         return t - np.minimum(np.maximum(t, (self.q - 1) * step), self.q * step)
 
-    bend = conjugate = inverse_slope = Abs.conjugate
+    def bend(self, t: Array) -> Array:
+        return np.zeros_like(t)
+
+    conjugate = inverse_slope = Abs.conjugate
 
 
 @spelling(Maximum)
@@ -49,8 +52,8 @@ def _of_two_multiples(call: Call) -> Expression | None:
     (first, t), (second, same) = map(unscaled, call.operands)
     if t is not same or not t.is_affine:
         return None
-    slopes = [1.0 if factor is None else Values().numeric(factor) for factor in (first, second)]
-    low, high = np.minimum(*slopes), np.maximum(*slopes)
+    one, other = [1.0 if factor is None else Values().numeric(factor) for factor in (first, second)]
+    low, high = np.minimum(one, other), np.maximum(one, other)
     if not np.all((low <= 0) & (high >= 0) & (low < high)):
         return None
     if np.ndim(low):

@@ -190,7 +190,7 @@ class ResidualCertifier:
                 sizes, duals = lagrangian.sizes + _LEAST_TERMS * lagrangian.typical, self.duals(lagrangian.y)
             dual = duals.get(condition.origin, 0.0)
             if condition.relation == "<<":
-                dual = np.trace(dual.reshape(condition.expression.shape))  # type: ignore[union-attr]
+                dual = np.trace(np.reshape(dual, condition.expression.shape))
             bought += float(np.sum(np.abs(dual) * excess))
             worst = max(
                 worst, float(np.max(excess / self._term_sizes(condition, sizes), where=excess > 0, initial=0))
@@ -249,7 +249,7 @@ class ResidualCertifier:
         return is_within and math.isfinite(self.objective(evidence.point, values))
 
     def conflict(self, evidence: Evidence) -> list[Constraint] | None:
-        """If the multipliers prove that no point is feasible: the constraints in that proof, the weightiest first."""
+        """The constraints that these multipliers prove to conflict, if they do; the weightiest first."""
         lagrangian = Lagrangian(self.split, evidence)
         if not lagrangian.value > max(_HORIZON * lagrangian.drift, 1e3 * lagrangian.rounding):
             return None
@@ -268,7 +268,7 @@ class ResidualCertifier:
 
 
 def crossed_bounds(split: Split) -> list[Constraint] | None:
-    """Two constraints that leave no room for some entry. Bounds that cross only by rounding are made equal."""
+    """Constraints that leave no room for some entry. Bounds that cross by rounding are made equal."""
     lower, upper = split.lower, split.upper
     touching = np.flatnonzero(lower > upper)
     touching = touching[np.isclose(lower[touching], upper[touching], rtol=1e-12, atol=0)]

@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from optdsl.analysis.lifting import domain_of
 from optdsl.analysis.normal_form import Term
+from optdsl.analysis.pieces import domain_of
 from optdsl.analysis.split import EpigraphRows, Split
 from optdsl.arrays import Array, norm, times
 from optdsl.atoms import Coupled, Elementwise, Norm
@@ -18,7 +18,7 @@ _FAR = 2.0**60
 
 
 def find_ray(split: Split, guess: Array) -> Array | None:
-    """The guess without its small entries, if every constraint lets it run and the objective falls along it."""
+    """Part of the guess, if every constraint lets it run and the objective falls along it."""
     width = split.width
     is_free = np.where(guess > 0, split.upper[:width] == np.inf, split.lower[:width] == -np.inf)
     guess = np.where(is_free & (split.ridge[:width] == 0), guess, 0.0)

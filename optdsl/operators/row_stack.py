@@ -1,4 +1,4 @@
-"""Many maps of one vector as a single matrix: a sparse part, a dense part, and the maps that stay unformed."""
+"""Many maps of one vector as a single matrix: a sparse part, a dense part, and maps left unformed."""
 
 from __future__ import annotations
 
@@ -165,7 +165,7 @@ class RowStack:
         return gram
 
     def outer_gram(self, weights: Array) -> Array:
-        """A diag(weights) Aᵀ of the formed parts, as a dense array. It reads only the columns that have weight."""
+        """A diag(weights) Aᵀ of the formed parts, dense, from only the columns that have weight."""
         used = np.flatnonzero(weights)
         columns = self._by_columns[used]
         if sp.issparse(columns):

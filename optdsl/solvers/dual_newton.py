@@ -12,8 +12,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from optdsl.analysis import Composite
-from optdsl.analysis.lifting import is_kinked
 from optdsl.analysis.normal_form import Term
+from optdsl.analysis.pieces import is_kinked
 from optdsl.analysis.split import Split
 from optdsl.arrays import Array, norm
 from optdsl.atoms import Elementwise
@@ -35,7 +35,7 @@ CENTRE, SOFTNESS, KNOT, LOW, HIGH, LOWER, UPPER = range(7)
 def respond(
     table: Array, pull: Array, change: Array, length: float, u: Array, rates: Array
 ) -> tuple[float, float]:
-    """Each entry's best value under pull + length * change, and its rate; then their totals along `change`."""
+    """Each entry's best under pull + length * change, and its rate; returns totals along `change`."""
     slope = bend = 0.0
     for j in range(len(u)):
         softness = table[SOFTNESS, j]

@@ -1,4 +1,4 @@
-"""Solves a polyhedral model exactly on the face that an iterate suggests (Stellato and others, "OSQP", 2020)."""
+"""Solves a polyhedral model on the face that an iterate suggests (Stellato and others, "OSQP", 2020)."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What admm and the interior point method share: the lifted model, its checks, and the search for a conflict."""
+"""What admm and the interior point method share: lifting, checks, and the search for a conflict."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from optdsl.analysis import Composite, NormalForm
 from optdsl.analysis.lifting import Lifted
-from optdsl.analysis.normal_form import Origin, Term, Total
+from optdsl.analysis.normal_form import Formula, Origin, Term, Total
 from optdsl.analysis.split import Split, build_split
 from optdsl.arrays import Array
 from optdsl.certificates import infeasible
@@ -20,7 +20,7 @@ from optdsl.certificates.kkt import Evidence, ResidualCertifier, crossed_bounds
 from optdsl.certificates.recession import find_ray
 from optdsl.certificates.verdict import unbounded
 from optdsl.expressions import Call, Constraint, Curvature, Expression, walk
-from optdsl.operators import Operator
+from optdsl.operators import Operator, Selection
 from optdsl.solvers.base import Refusal, Request, Solver, Step
 from optdsl.solvers.linear import System
 
@@ -129,7 +129,7 @@ class Splitting(Solver):
         return self.iterations >= (self.max_iter if self.request.max_iter is None else self.request.max_iter)
 
     def _search(self, x: Array) -> Iterator[Step]:
-        """Look for a feasible point. If there is none, drop from the conflict each constraint that it can spare."""
+        """Look for a feasible point. If there is none, drop each constraint that the conflict can spare."""
         self._has_searched = True
         conditions, own = self.form.conditions, self.form.layout.size
         self._feasible, conflict = yield from self._examine([condition.origin for condition in conditions], x)
@@ -190,7 +190,7 @@ class Splitting(Solver):
         arguments += [form.affine(node) for node in nodes if node.is_affine and not node.is_constant]
         rows, maps = 0, {}
         for argument in {argument.key: argument for argument in arguments}.values():
-            if argument.as_selection(form.layout) is None:
+            if [type(block) for block in argument.blocks.values()] != [Selection]:
                 rows += argument.size
                 maps.update({id(block): block for block in argument.blocks.values()})
         maps.update(enumerate(_hessians(form.objective)))
@@ -209,7 +209,8 @@ def _hessians(total: Total) -> list[Operator]:
 
 
 def _nonconvex_part(form: NormalForm) -> Origin:
-    for part in (*form.objective.terms, *form.objective.formulas):
+    parts: list[Term | Formula] = [*form.objective.terms, *form.objective.formulas]
+    for part in parts:
         if not part.is_convex:
             return part.origin
     return next(

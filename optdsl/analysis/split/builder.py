@@ -9,8 +9,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from optdsl.analysis.affine import Affine
-from optdsl.analysis.lifting import Lifted, Limit, is_kinked
+from optdsl.analysis.lifting import Lifted
 from optdsl.analysis.normal_form import Term
+from optdsl.analysis.pieces import Limit, is_kinked
 from optdsl.analysis.split.form import ConeRows, EpigraphRows, LimitRows, Split, TermRows
 from optdsl.arrays import Array, spread, take, times
 from optdsl.atoms import Coupled, Elementwise, Groups
@@ -58,7 +59,11 @@ class _Builder:
         ]
         epigraphs = [
             EpigraphRows(
-                term, owner, self._own(term.argument), self._own(bounds), divisors and self._own(divisors)
+                term,
+                owner,
+                self._own(term.argument),
+                self._own(bounds),
+                self._own(divisors) if divisors else None,
             )
             for term, bounds, owner, divisors in lifted.epigraphs
         ]
@@ -156,8 +161,9 @@ class _Builder:
 
     def _rows_but_singletons(self, argument: Affine) -> tuple[Array, Array]:
         """A sparse row with one entry is a bound in disguise, and needs no row."""
-        variable, block = next(iter(argument.blocks.items()), (None, None))
-        if len(argument.blocks) == 1 and isinstance(block, Matrix) and block.is_plain_sparse:
+        for variable, block in argument.blocks.items():
+            if len(argument.blocks) > 1 or not isinstance(block, Matrix) or not block.is_plain_sparse:
+                break
             matrix = sp.csr_array(block.entries)
             single = np.flatnonzero(np.diff(matrix.indptr) == 1)
             if len(single := single[matrix.data[matrix.indptr[single]] != 0]):

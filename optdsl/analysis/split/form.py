@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optdsl.analysis.lifting import Limit, domain_of
 from optdsl.analysis.normal_form import NormalForm, Origin, Term
+from optdsl.analysis.pieces import Limit, domain_of
 from optdsl.analysis.split.units import Units, find_units
 from optdsl.arrays import Array
 from optdsl.atoms import Coupled, Elementwise, Groups, Norm
@@ -93,6 +93,10 @@ class Split:
         return self.stack.shape[1]
 
     @property
+    def functions(self) -> list[TermRows | EpigraphRows]:
+        return [*self.terms, *self.epigraphs]
+
+    @property
     def is_polyhedral(self) -> bool:
         return not (self.terms or self.cones or self.epigraphs)
 
@@ -149,9 +153,14 @@ class Split:
         return rows + [r for part in self.epigraphs for r in (part.rows, part.bounds, part.divisors) if r]
 
     def snapped(self, x: Array, z: Array, exact: Array) -> Array:
-        """x within its bounds, and equal to z in the entries that are marked `exact`."""
+        """x within its bounds and domains, and equal to z in the entries that are marked `exact`."""
         x = np.where(exact[: self.width], z[: self.width], x)
+        floors = {part.rows.start: domain_of(part.term)[0] for part in self.functions}
         for rows, unknowns, scales in self.copies:
             marked = exact[rows] & (scales != 0)
             x[unknowns[marked]] = z[rows][marked] / scales[marked]
+            if (floor := floors.get(rows.start, -np.inf)) > -np.inf:
+                edges = floor - self.offset[rows]
+                outside = (scales * x[unknowns] < edges) & (scales != 0)
+                x[unknowns[outside]] = edges[outside] / scales[outside]
         return np.clip(x, self.lower[: self.width], self.upper[: self.width])

@@ -82,7 +82,7 @@ def _ties(split: Split) -> list[tuple[Array, Array]]:
     for cones in split.cones:
         index = np.r_[places[cones.tails], places[cones.heads]]
         ties.append((index, np.r_[cones.groups.owner, np.arange(len(cones.groups))]))
-    for part in (*split.terms, *split.epigraphs):
+    for part in split.functions:
         if part.term.groups is not None:
             ties.append((places[part.rows], part.term.groups.owner))
         elif not isinstance(part.term.atom, Elementwise):

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from optdsl.analysis.lifting import domain_of
 from optdsl.analysis.normal_form import Term
+from optdsl.analysis.pieces import domain_of
 from optdsl.analysis.split import ConeRows, EpigraphRows, Split
 from optdsl.analysis.split.form import term_values
 from optdsl.arrays import Array, norm
@@ -185,9 +185,9 @@ class Projection:
 
 
 def positive_root(rising: Callable[[Array], Array], guess: Array, least: Array) -> Array:
-    """Where each of some rising functions is 0, or `least` if it is positive there. The last call is at the answer.
+    """Where each of some rising functions is 0, or `least` if it is positive there.
 
-    Secant steps, kept within a bracket.
+    Secant steps, kept within a bracket. The last call is at the answer.
     """
     low, high = np.zeros_like(guess), np.full_like(guess, np.inf)
     point = np.maximum(guess, least)

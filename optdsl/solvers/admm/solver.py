@@ -1,7 +1,7 @@
 """ADMM as Douglas-Rachford splitting between a quadratic and the proxes, with Anderson acceleration.
 
-Boyd, Parikh, Chu, Peleato and Eckstein, "Distributed optimization and statistical learning via the alternating
-direction method of multipliers", 2011. The penalty adapts as in Stellato and others, "OSQP", 2020.
+Boyd, Parikh, Chu, Peleato and Eckstein, "Distributed optimization and statistical learning via the
+alternating direction method of multipliers", 2011. The penalty adapts as in OSQP.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ from itertools import count
 import numpy as np
 
 from optdsl.analysis import Composite
-from optdsl.analysis.lifting import domain_of, has_rule
 from optdsl.analysis.normal_form import Term
+from optdsl.analysis.pieces import domain_of, has_rule
 from optdsl.analysis.split import Split
 from optdsl.arrays import Array, norm
 from optdsl.atoms import Elementwise, Norm, Proximal
@@ -30,6 +30,8 @@ from optdsl.solvers.splitting import Iterate, Splitting
 
 _USUAL_ITERATIONS = 1500
 _LOOK_EVERY = 10
+_EMPHASIS, _MOST_EMPHASIS = 4.0, 300.0
+_FOLLOWING = 2000  # iterations, after which single entries keep their penalties, so that the method converges
 _SEARCH_ITERATIONS = 5000
 
 
@@ -60,7 +62,7 @@ class Admm(Splitting):
         atom = term.atom
         if isinstance(atom, Norm):
             return atom.offers("shrunk")
-        has_prox = isinstance(atom, Proximal) or (isinstance(atom, Elementwise) and atom.offers("prox"))
+        has_prox = isinstance(atom, Proximal | Elementwise) and atom.offers("prox")
         return has_prox or atom.smooth or not has_rule(atom)
 
     def system_for(self, split: Split) -> System:
@@ -71,7 +73,7 @@ class Admm(Splitting):
     ) -> Iterator[Iterate]:
         state = _State(split, system, x, self.rho, 10 * self.accelerates)
         tol, budget = self.request.tol, _SEARCH_ITERATIONS if seeks_conflict else self._budget()
-        next_check, next_change, next_polish, best, since = 0, 20, 40, math.inf, 0
+        next_check, next_change, next_polish, best, since = 0.0, 20.0, 40.0, math.inf, 0
         for iteration in count(1):
             state.step()
             if iteration % _LOOK_EVERY:
@@ -88,7 +90,7 @@ class Admm(Splitting):
             state.polishes = (
                 split.is_polyhedral and not seeks_conflict and (is_due or iteration >= next_polish)
             )
-            state.polishes &= error < 1e-2 and not isinstance(system, ConjugateGradients) and system.is_formed
+            state.polishes &= error < 1e-2 and state.is_direct
             if is_due or state.polishes:
                 next_check, next_polish = iteration * (1.5 if is_stuck else 1.1), iteration * 1.4
             direction = state.drift() if iteration % 100 == 0 or is_due else None
@@ -97,8 +99,11 @@ class Admm(Splitting):
             if iteration > budget or (iteration > 2 * since + 2000 and best < 1e-13):
                 return
             ratio = math.sqrt(max(primal, 1e-16) / max(dual, 1e-16))
-            if self.adapts and iteration >= next_change and not 1 / 3 < ratio < 3:
-                state.set_penalty(min(max(state.rho * min(max(ratio, 0.03), 30), 1e-7), 1e7))
+            if self.adapts and state.follows and next_change <= iteration <= _FOLLOWING:
+                state.follow_face(ratio)
+                next_change = 1.1 * iteration + 20
+            elif self.adapts and iteration >= next_change and not 1 / 3 < ratio < 3:
+                state.rebalance(ratio, 30.0)
                 next_change = 1.3 * iteration + 20
             else:
                 state.advance(self.relaxation)
@@ -123,6 +128,14 @@ class _State:
         self.is_split = (
             np.isfinite(split.lower) | np.isfinite(split.upper) | (split.low != 0) | (split.high != 0)
         )
+        self._may_rest, self.emphasis = self.is_split & (split.lower < split.upper), 1.0
+        self.is_direct = system.is_formed and not isinstance(system, ConjugateGradients)
+        # Following the face takes many factorisations, so they must be cheap beside a solve.
+        self.follows = (
+            self.is_direct
+            and self._may_rest.any()
+            and system.seconds(0) < 30 * (system.seconds(1) - system.seconds(0)) + 2e-3
+        )
         for rows in split.owned_rows():
             self.is_split[rows] = True
         shares = np.where(self.is_split, 1.0, NO_WEIGHT)
@@ -133,7 +146,7 @@ class _State:
             for block in split.stack.blocks:
                 for part in (shares[block.columns], shares[width:][block.rows]):
                     part[:] = part.max(initial=0)
-        self.shares = shares * split.units.stiffness
+        self.shares = self._plain_shares = shares * split.units.stiffness
         self.v = self.z = split.entries(x)
         self.penalties, self.polishes, self._mark = self.shares, False, x
         self.set_penalty(rho)
@@ -148,6 +161,21 @@ class _State:
         self.prox.set_steps(1 / self.penalties)
         self.anderson = Anderson(np.sqrt(self.penalties), self.memory)
         self._factor()
+
+    def follow_face(self, ratio: float) -> None:
+        """Stiffen the entries that rest at a bound or a kink, and soften the others."""
+        changed = self.emphasis * np.where(self.held, _EMPHASIS, 1 / _EMPHASIS)
+        self.emphasis = np.clip(changed, 1 / _MOST_EMPHASIS, _MOST_EMPHASIS)
+        self.shares = self._plain_shares * np.where(self._may_rest, self.emphasis, 1.0)
+        self.rebalance(ratio, 3.0)
+
+    def rebalance(self, ratio: float, most: float) -> None:
+        self.set_penalty(min(max(self.rho * min(max(ratio, 1 / most), most), 1e-7), 1e7))
+
+    @property
+    def held(self) -> Array:
+        split, z = self.split, self.z
+        return (z == split.lower) | (z == split.upper) | ((z == split.knot) & (split.low < split.high))
 
     def _factor(self) -> None:
         width = self.split.width
@@ -192,7 +220,7 @@ class _State:
 
     def evidence(self) -> Iterator[Evidence]:
         split, z, y, x = self.split, self.z, self.y, self.u[: self.split.width]
-        exact = (z == split.lower) | (z == split.upper) | ((z == split.knot) & (split.low < split.high))
+        exact = self.held
         if self.polishes:
             found = list(polished(split, self.system, x, y, z, exact, self.rho))
             self._factor()
@@ -201,7 +229,7 @@ class _State:
         minorant = self.prox.value(z)
         for rows in split.owned_rows():
             minorant += float(y[rows] @ miss[rows])
-        for part in (*split.terms, *split.epigraphs):
+        for part in split.functions:
             atom, t = part.term.atom, z[part.rows] + split.offset[part.rows]
             exact[part.rows] = isinstance(atom, Proximal) or (t == 0) | (domain_of(part.term)[0] > -math.inf)
         for cones in split.cones:

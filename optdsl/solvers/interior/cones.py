@@ -1,7 +1,7 @@
 """Second-order cones under the scaling of Nesterov and Todd (1997), all of a family at once.
 
-The scaling matrix has two special eigenvectors and is a multiple of the identity elsewhere. So a cone adds two
-rows, and one unknown that takes their direction out of its other rows, and no dense block.
+The scaling matrix has two special eigenvectors and is a multiple of the identity elsewhere. So a cone adds
+two rows, and one unknown that takes their direction out of its other rows, and no dense block.
 """
 
 from __future__ import annotations

@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from optdsl.analysis.lifting import domain_of
+from optdsl.analysis.pieces import domain_of
 from optdsl.analysis.split import EpigraphRows, Split, TermRows
 from optdsl.arrays import Array, spread
 from optdsl.atoms import Coupled, Elementwise

@@ -1,7 +1,9 @@
 """Bounds and kinks under one barrier, with their slacks eliminated entry by entry.
 
-A hinge costs cap * max(sign * (u - knot), 0); a bound is a hinge whose cap is infinite. With sign * (u - knot) =
-excess - slack, its multiplier is complementary to the slack, and what is left of the cap to the excess.
+A hinge costs cap * max(sign * (u - knot), 0); a bound is a hinge whose cap is infinite. With
+sign * (u - knot) = excess - slack, its multiplier, the price, is complementary to the slack, and the room
+that is left under the cap to the excess. `work` holds what one linearisation shares among its solves:
+1/price, 1/room, the curvature, sign * (u - knot), and the aims of the slack and the excess.
 """
 
 from __future__ import annotations
@@ -26,7 +28,7 @@ def linearise(
     weights: Array,
     y: Array,
 ) -> float:
-    """Add each hinge's curvature and multiplier to its entry's, and return the sum of the complementary products."""
+    """Add each hinge's curvature and multiplier to its entry's; returns the gap."""
     gap = 0.0
     for j in range(len(entry)):
         work[0, j] = 1 / state[PRICE, j]
@@ -62,7 +64,7 @@ def add_pushes(
 def complete_step(
     state: Array, step: Array, entry: Array, sign: Array, capped: int, work: Array, du: Array
 ) -> tuple[float, float, float, float, float]:
-    """The largest rates at which a primal and a dual quantity fall, and the products' three other coefficients."""
+    """The largest rates at which a primal and a dual quantity fall, and the gap's three coefficients."""
     for j in range(len(entry)):
         step[PRICE, j] = work[2, j] * (sign[j] * du[entry[j]] + work[3, j] + work[4, j] - work[5, j])
     primal = dual = by_primal = by_dual = by_both = 0.0
@@ -100,7 +102,8 @@ class Hinges:
         """Each group is (entries, sign, knots, caps), with knots and caps for all entries."""
         entry = np.concatenate([index for index, *_ in groups])
         sign = np.concatenate([np.full(len(index), sign) for index, sign, *_ in groups])
-        knot, cap = (np.concatenate([group[k][group[0]] for group in groups]) for k in (2, 3))
+        knot = np.concatenate([knots[index] for index, _, knots, _ in groups])
+        cap = np.concatenate([caps[index] for index, *_, caps in groups])
         order = np.argsort(np.isinf(cap), kind="stable")
         self.entry, self.sign, self.knot, self.cap = (
             entry[order].astype(np.uintp),

@@ -30,7 +30,7 @@ _ACCURACY = 1e-7  # of a Newton step
 def add_ridges(
     u: Array, y: Array, ridge: Array, centre: Array, low: Array, knot: Array, units: Array, pulls: Array
 ) -> tuple[float, float, float]:
-    """The whole pull on each entry. Returns their cost less the hinges', and the sizes of u and of the pulls."""
+    """Each entry's whole pull. Returns the cost without the hinges', and the sizes of u and the pulls."""
     value = places = forces = 0.0
     for j in range(len(u)):
         stretch = u[j] - centre[j]
@@ -47,7 +47,7 @@ class Newton:
     def __init__(self, split: Split, system: System, elastic: bool) -> None:
         self.split, self.system, self.width = split, system, split.width
         self.stiffness = split.units.stiffness
-        self.curves = [Curve(split, part) for part in (*split.terms, *split.epigraphs)]
+        self.curves = [Curve(split, part) for part in split.functions]
         self.parts: list[Part] = [*self.curves, *(Cones(split, cones) for cones in split.cones)]
         lower, upper, caps = split.lower.copy(), split.upper, np.full(len(split.lower), np.inf)
         if elastic:
@@ -92,9 +92,12 @@ class Newton:
         beyond, capped = hinges.beyond(u), hinges.capped
         broken = beyond[capped:] / units.entries[hinges.entry[capped:]]
         distance = max([1.0, 1.5 * np.max(broken, initial=0), *(part.violation(u) for part in self.parts)])
+        # A start that is too near the bounds crawls, and one that is too far costs only a few steps.
+        force, room = distance, np.minimum(np.abs(broken), 1e6)
+        distance = max(distance, 0.1 * float(room.mean()) if len(room) else 0.0)
         products = [float(np.mean(np.abs(beyond[:capped]) * hinges.cap[:capped])) / 2] if capped else []
         if self.pairs > 2 * capped or not any(products):
-            products.append(distance**2 * units.cost)
+            products.append(distance * force * units.cost)
         hinges.start(u, distance * units.entries, max(products))
         for part in self.parts:
             part.start(u, distance, max(products))
@@ -217,7 +220,8 @@ class Newton:
             return 0.0
         self.x = self.x + primal * self.dx
         self.base_y[self.fixed] += dual * self.d_fixed
-        for part in (self.hinges, *self.parts):
+        self.hinges.advance(primal, dual)
+        for part in self.parts:
             part.advance(primal, dual)
         self.linearise()
         return min(primal, dual)
@@ -250,9 +254,10 @@ def _widened(quadratic: RowStack | None, hessians: list[Array], order: int) -> R
     sparse = quadratic.sparse.copy() if quadratic else sp.csr_array((order, order))
     dense = quadratic.dense if quadratic else None
     if hessians:
-        total = sum(hessians) + (quadratic.as_dense() if quadratic else 0.0)
+        total = np.sum(hessians, axis=0) + (quadratic.as_dense() if quadratic else 0.0)
         sparse, dense = sp.csr_array((order, order)), Dense(slice(len(total)), slice(len(total)), total)
     elif dense and quadratic:
-        dense = Dense(*(np.arange(quadratic.shape[0])[side] for side in dense[:2]), dense.entries)
+        places = np.arange(quadratic.shape[0])
+        dense = Dense(places[dense.rows], places[dense.columns], dense.entries)
     sparse.resize((order, order))
     return RowStack(sparse, dense)

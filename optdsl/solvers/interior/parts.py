@@ -37,7 +37,7 @@ class Part(ABC):
 
     @abstractmethod
     def linearise(self, u: Array, weights: Array, y: Array) -> float:
-        """Add curvatures and multipliers to the entries', and return the sum of the complementary products."""
+        """Add curvatures and multipliers to the entries'; returns the part's share of the gap."""
 
     @abstractmethod
     def rows(self, first_unknown: int) -> Rows: ...

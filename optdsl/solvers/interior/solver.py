@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from optdsl.analysis import Composite
-from optdsl.analysis.lifting import has_rule
 from optdsl.analysis.normal_form import Term
+from optdsl.analysis.pieces import has_rule
 from optdsl.analysis.split import Split
 from optdsl.arrays import Array
 from optdsl.atoms import Atom, Coupled, Norm, Proximal
@@ -86,13 +86,15 @@ class InteriorPoint(Splitting):
             return
         newton, tol = Newton(split, system, seeks_conflict), self.request.tol
         constant = 0.0 if seeks_conflict else self.form.objective.constant
-        best, idle, tries, short = math.inf, 0, 0, 0
+        best, unmet, idle, tries, short = (math.inf, 1.0), 1.0, 0, 0, 0
         for _ in range(self.max_iter):
             length = newton.step()
             error = newton.gap + newton.dual_error()
             size = min(abs(newton.objective), abs(newton.objective - constant))
             is_near = error <= max(tol * size, 1e-12 * split.units.cost) or not newton.pairs
-            best, idle = (error, 0) if error < 0.5 * best else (best, idle + 1)
+            unmet *= 1 - length  # the share of the first residuals that is left
+            has_gained = error < 0.5 * best[0] or 1e-12 < unmet < 0.3 * best[1]
+            best, idle = ((min(error, best[0]), unmet), 0) if has_gained else (best, idle + 1)
             short, tries = short + 1 if length < 0.05 else 0, tries + is_near
             is_last = not length or idle > _PATIENCE or 0 < newton.gap < 1e-30 * split.units.cost
             # Exact zeros are worth a few more steps, but not the answer.
@@ -100,6 +102,7 @@ class InteriorPoint(Splitting):
             evidence = partial(newton.evidence, exact, plain=not exact or tries > 3 or is_last)
             is_promising = is_near or is_last or (seeks_conflict and error < 1e-2 * split.units.cost)
             is_doubtful = is_last or short >= 5 or idle >= 15 or tries > 6
-            yield Iterate(evidence, is_promising, newton.dx if idle or is_near else None, is_doubtful)
+            may_run = error >= 0.9 * best[0] and error != best[0] or is_near
+            yield Iterate(evidence, is_promising, newton.dx if may_run else None, is_doubtful)
             if is_last:
                 return

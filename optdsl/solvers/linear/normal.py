@@ -1,4 +1,4 @@
-"""Cholesky factors, dense or banded, of the system that is left once the rows or the columns are eliminated."""
+"""Cholesky factors, dense or banded, of what is left once the rows or the columns are eliminated."""
 
 from __future__ import annotations
 
