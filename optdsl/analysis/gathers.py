@@ -43,7 +43,9 @@ class Gather:
         if is_scalar(weights):
             return np.repeat(weights * self.counts, width)
         columns = weights.reshape(-1, width).T
-        return np.column_stack([np.bincount(self.positions, column, self.length) for column in columns]).ravel()
+        return np.column_stack(
+            [np.bincount(self.positions, column, self.length) for column in columns]
+        ).ravel()
 
 
 class Gathers:

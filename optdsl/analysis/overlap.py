@@ -8,6 +8,7 @@ import numpy as np
 
 from optdsl.analysis.composite import Composite
 from optdsl.analysis.rows import Kind, NotByRows, Op, Rows
+from optdsl.analysis.sampling import SampledLayout
 from optdsl.arrays import Array
 from optdsl.expressions import Variable
 
@@ -30,7 +31,9 @@ def is_everywhere(op: Op) -> bool:
 def usages(rows: Rows) -> dict[Variable, Usage]:
     found = {}
     for variable, place in rows.form.layout.slices.items():
-        pairs = [(op, family.count) for family in rows.families for op in family.sites if op.variable is variable]
+        pairs = [
+            (op, family.count) for family in rows.families for op in family.sites if op.variable is variable
+        ]
         widths = {1 if is_everywhere(op) else op.width for op, _ in pairs}
         width = widths.pop() if len(widths) == 1 else 1
         counts = np.zeros((place.stop - place.start) // width)
@@ -38,9 +41,15 @@ def usages(rows: Rows) -> dict[Variable, Usage]:
             if op.gather:
                 counts += np.repeat(op.gather.counts, op.width // width)
             elif op.kind is Kind.SPARSE:
-                counts += np.repeat(np.bincount(op.array.indices, minlength=op.array.shape[1]), op.width // width)
+                counts += np.repeat(
+                    np.bincount(op.array.indices, minlength=op.array.shape[1]), op.width // width
+                )
             else:
-                span = slice(op.first, op.first + op.width) if op.kind is Kind.READ and not op.by_row else slice(None)
+                span = (
+                    slice(op.first, op.first + op.width)
+                    if op.kind is Kind.READ and not op.by_row
+                    else slice(None)
+                )
                 counts[span] += count if is_everywhere(op) else 1
         found[variable] = Usage([op for op, _ in pairs], width, counts)
     return found
@@ -88,6 +97,8 @@ def overlap(rows: Rows) -> Overlap:
 
 def describe_rows(composite: Composite) -> dict[str, str]:
     """The line for `explain`, if the model is a sum over rows."""
+    if isinstance(composite.layout, SampledLayout):
+        return {}
     try:
         found = overlap(Rows(composite))
     except NotByRows:

@@ -247,7 +247,11 @@ class _Reader:
             inputs = self._broadcast(node, node.operands, by_row)
             for name, value in function.settings().items():
                 given = node.settings.get(name)
-                inputs += self._broadcast(node, (given,), by_row) if given is not None else (_data(_giving(value), 1, False),)
+                inputs += (
+                    self._broadcast(node, (given,), by_row)
+                    if given is not None
+                    else (_data(_giving(value), 1, False),)
+                )
             return Op(Kind.APPLY, width, inputs, atom=function)
         if node.function is Index:
             return self._indexed(node, function.key, width, by_row)
@@ -278,7 +282,12 @@ class _Reader:
         (target,), first = node.operands, key[0]
         if by_row and (gather := self.form.gathers(node)):
             return Op(Kind.READ, width, variable=self._plain(target), gather=gather)
-        if not by_row and len(key) == 1 and isinstance(first, int | np.integer | np.ndarray) and not np.ndim(first):
+        if (
+            not by_row
+            and len(key) == 1
+            and isinstance(first, int | np.integer | np.ndarray)
+            and not np.ndim(first)
+        ):
             position = range(target.shape[0])[int(first)]
             return Op(Kind.READ, width, by_row=False, variable=self._plain(target), first=position * width)
         keeps_rows = _is_all(first)
@@ -300,13 +309,19 @@ class _Reader:
         if stored is not None and not isinstance(stored, Matrix):
             raise NotByRows("holds a matrix-free operator, which has no rows to read")
         if stored is None or (not stored.is_sparse and not stored.rank):
-            row = self.lift(left, True) if stored is None else _data(lambda: stored.entries, left.shape[1], True)
+            row = (
+                self.lift(left, True)
+                if stored is None
+                else _data(lambda: stored.entries, left.shape[1], True)
+            )
             return Op(Kind.LAYER, width, (row,), variable=variable, transposed=flipped is not None)
         if flipped is not None:
             raise NotByRows("multiplies sparse data by a transposed variable")
         return self._sparse(variable, width, _giving(stored), stored.cost, stored.rank)
 
-    def _sparse(self, variable: Variable, width: int, matrix: Callable[[], Any], cost: float, rank: int) -> Op:
+    def _sparse(
+        self, variable: Variable, width: int, matrix: Callable[[], Any], cost: float, rank: int
+    ) -> Op:
         """A centred matrix keeps its low-rank part apart, and so stays sparse."""
         op = Op(Kind.SPARSE, width, variable=variable, read=lambda: sp.csr_array(matrix().entries))
         self._work[op] = 4 * cost

@@ -75,7 +75,9 @@ class SlopeCertifier:
     @staticmethod
     def applies(composite: Composite) -> bool:
         atoms = [getattr(part, "atom", None) for part in (*composite.loose, *composite.smooth.losses)]
-        return not composite.budgets and all(isinstance(a, Elementwise) and a.offers("conjugate") for a in atoms)
+        return not composite.budgets and all(
+            isinstance(a, Elementwise) and a.offers("conjugate") for a in atoms
+        )
 
     def check(self, x: Array, slopes: Mapping[Term, Array]) -> Verdict:
         """`slopes` include their weights. A term that has none counts by a subgradient at x."""

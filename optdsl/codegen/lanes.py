@@ -17,7 +17,9 @@ class Lanes(types.Type):
 @register_model(Lanes)
 class LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Lanes) -> None:
-        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), kind.count))
+        super().__init__(
+            manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), kind.count)
+        )
 
 
 def _repeated(builder: Any, number: Any, count: int) -> Any:
@@ -86,7 +88,9 @@ def lane_store(typing_context: Any, array: Any, index: Any, left: Any, value: An
 @intrinsic
 def lane_fill(typing_context: Any, number: Any, real: Any) -> Any:
     kind = Lanes(real.instance_type)
-    return kind(number, real), lambda context, builder, _, given: _as_lanes(context, builder, given[0], number, kind)
+    return kind(number, real), lambda context, builder, _, given: _as_lanes(
+        context, builder, given[0], number, kind
+    )
 
 
 @intrinsic
@@ -103,7 +107,9 @@ def lane_total(typing_context: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vector = arguments[0].type
         given = [vector.element(0), arguments[0]]
-        return _call(builder, "llvm.vector.reduce.fadd.{}", vector, vector.element, given, fastmath=("reassoc", "nsz"))
+        return _call(
+            builder, "llvm.vector.reduce.fadd.{}", vector, vector.element, given, fastmath=("reassoc", "nsz")
+        )
 
     return value.dtype(value), emit
 
@@ -113,7 +119,9 @@ def _binary(instruction: str) -> Any:
         kind = a if isinstance(a, Lanes) else b
 
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            left, right = (_as_lanes(context, builder, *pair, kind) for pair in zip(arguments, (a, b), strict=True))
+            left, right = (
+                _as_lanes(context, builder, *pair, kind) for pair in zip(arguments, (a, b), strict=True)
+            )
             if instruction in "<>":
                 return builder.select(builder.fcmp_ordered(instruction, right, left), right, left)
             return getattr(builder, instruction)(left, right, flags=("contract", "nsz"))

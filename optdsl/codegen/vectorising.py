@@ -14,6 +14,7 @@ from optdsl.codegen.assembly import Intrinsic
 
 NAMES = {"lane_load": Intrinsic("lanes.py")}  # the file brings the other instructions with it
 _HAS_MASKS = platform.machine().lower() in ("x86_64", "amd64")
+_UNROLLED = 4
 _OPERATIONS = {ast.Add: "lane_add", ast.Sub: "lane_sub", ast.Mult: "lane_mul", ast.Div: "lane_div"}
 
 
@@ -21,10 +22,18 @@ class _Unsuited(Exception):
     pass
 
 
-def vectorised(body: list[str], length: str, lanes: int, unsuited: Collection[str] = ()) -> list[str] | None:
+def turns_until(length: str, count: int, lanes: int) -> str:
+    """The bound of a loop in strides of `lanes`. A few turns are fixed in the code, which then runs straight."""
+    turns = -(-count // lanes)
+    return f"np.uint64({turns * lanes})" if turns <= _UNROLLED else length
+
+
+def vectorised(
+    body: list[str], length: str, count: int, lanes: int, unsuited: Collection[str]
+) -> list[str] | None:
     """The lines of `for k in range(length): body`, or None if the body is more than arithmetic.
 
-    Turns must be independent but for sums by `+=`, and `k` may only be added to an index. Numbers have the
+    `length` names the number, which is `count` for now. Turns must be independent but for sums by `+=`, and `k` may only be added to an index. Numbers have the
     kernel's type `real`. Arrays hold floats, unless they are named in `unsuited`.
     """
     loop = _Loop(unsuited)
@@ -37,7 +46,7 @@ def vectorised(body: list[str], length: str, lanes: int, unsuited: Collection[st
     return [
         *(f"{name}_lanes = lane_fill(0, real)" for name in loop.sums),
         "k = np.uint64(0)",
-        f"while k < {length}:",
+        f"while k < {turns_until(length, count, lanes)}:",
         f"    left = {length} - k",
         *(f"    {line}" for line in lines),
         f"    k += np.uint64({lanes})",

@@ -140,7 +140,9 @@ class Chain(ABC):
         if op.kind in (Kind.APPLY, Kind.FOLD):
             return [(part, adjoint * slope) for part, slope in self._slopes(op)]
         return [
-            (part, self._pull(op, slot, adjoint)) for slot, part in enumerate(op.inputs) if not part.is_constant
+            (part, self._pull(op, slot, adjoint))
+            for slot, part in enumerate(op.inputs)
+            if not part.is_constant
         ]
 
     def _pull(self, op: Op, slot: int, adjoint: Value) -> Value:

@@ -43,7 +43,14 @@ def write_record(columns: Any, row: int, records: Array, numbers: Array, at: int
 
 @kernel
 def throw(
-    columns: Any, owners: Any, rows: Array, state: Any, buckets: Any, cursors: Array, records: Array, numbers: Array
+    columns: Any,
+    owners: Any,
+    rows: Array,
+    state: Any,
+    buckets: Any,
+    cursors: Array,
+    records: Array,
+    numbers: Array,
 ) -> None:
     """Advances each bucket's cursor past its rows. With no records to write, that only counts them."""
     for row in range(rows[0], rows[1]):
@@ -75,7 +82,9 @@ def _program(columns: list[Column], keys: list[int]) -> Program:
         writes.append(f"{place} = {f'columns[{k}][row]' if op else 'row'}")
         a, b = (f"records[{side} + np.uint64({k})]" for side in "ab")
         swaps.append(f"{a}, {b} = {b}, {a}")
-    cell = " + ".join(f"np.uint64(owners[{side}][np.uint64(columns[{k}][row])])" for side, k in enumerate(keys))
+    cell = " + ".join(
+        f"np.uint64(owners[{side}][np.uint64(columns[{k}][row])])" for side, k in enumerate(keys)
+    )
     texts = {
         cell_of: ["def cell_of(columns, owners, row):", f"return {cell or 'np.uint64(0)'}"],
         write_record: ["def write_record(columns, row, records, numbers, at):", *writes],
@@ -130,7 +139,9 @@ class Deck:
         def run(hand: int, size: int | None) -> None:
             tables = self.records[:size], self.numbers[:size]
             rows = bounds[hand : hand + 2]
-            self._program[throw](columns, owners, rows, seeds[hand], np.uint64(buckets), cursors[hand], *tables)
+            self._program[throw](
+                columns, owners, rows, seeds[hand], np.uint64(buckets), cursors[hand], *tables
+            )
 
         threads.in_parallel(run, [(hand, 0) for hand in range(self.hands)])
         counts = cursors.T.ravel()
@@ -163,7 +174,10 @@ class Deck:
                 yield [[np.ascontiguousarray(parts[0][hand :: self.hands]) for hand in hands]]
                 continue
             shifts = range(self.cells // self.hands)
-            rounds = [[parts[(hand + self.hands * (hand + shift)) % self.cells] for hand in hands] for shift in shifts]
+            rounds = [
+                [parts[(hand + self.hands * (hand + shift)) % self.cells] for hand in hands]
+                for shift in shifts
+            ]
             yield rounds[:: 1 - 2 * (k % 2)]  # a hand starts on the blocks that it has in its cache
 
 

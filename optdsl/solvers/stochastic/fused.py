@@ -20,7 +20,16 @@ from optdsl.operators.storage import compressed
 from optdsl.solvers.budget_prox import Prox
 from optdsl.solvers.stochastic.dealing import Deck, column_of, dealing_keys
 from optdsl.solvers.stochastic.engine import Engine, Level
-from optdsl.solvers.stochastic.kernels import SCORE, SENSE, STEP, SurveyWriter, VisitWriter, record_columns, survey, visit
+from optdsl.solvers.stochastic.kernels import (
+    SCORE,
+    SENSE,
+    STEP,
+    SurveyWriter,
+    VisitWriter,
+    record_columns,
+    survey,
+    visit,
+)
 from optdsl.solvers.stochastic.touches import Touches
 from optdsl.solvers.stochastic.writing import RowWriter
 
@@ -46,7 +55,9 @@ class Fused(Engine):
         super().__init__(rows, random)
         self.real, self.hands, self.scheme, self.remembers = real, hands, scheme, False
         layout, used = rows.form.layout, usages(rows)
-        self.variables = {v: Touches(used[v], place, self.penalty, real) for v, place in layout.slices.items()}
+        self.variables = {
+            v: Touches(used[v], place, self.penalty, real) for v, place in layout.slices.items()
+        }
         self.x = {variable: aligned(own.size, real) for variable, own in self.variables.items()}
         self.units = dict.fromkeys(self.variables, 1.0)
         self.columns = {family: record_columns(family) for family in rows.families}
@@ -60,7 +71,8 @@ class Fused(Engine):
         self.replicated = [
             variable
             for variable, usage in used.items()
-            if hands > 1 and (scheme == "replicas" or (scheme == "blocks" and any(map(is_everywhere, usage.sites))))
+            if hands > 1
+            and (scheme == "replicas" or (scheme == "blocks" and any(map(is_everywhere, usage.sites))))
         ]
         self._is_calibrated, self._sweeps = False, 0
         # Rows may see each unknown only a few times in a pass, and then one pass is too short to anneal in.
@@ -123,7 +135,10 @@ class Fused(Engine):
         return self.variables[owner].fields[role]
 
     def _arguments(self, writer: RowWriter, own: Mapping[Any, Array] | None = None) -> list[Any]:
-        return [own[key] if own and key in own else self.argument(writer.family, *key) for key in writer.parameters]
+        return [
+            own[key] if own and key in own else self.argument(writer.family, *key)
+            for key in writer.parameters
+        ]
 
     def _visit(self, family: Family, mode: int, spans: Array, rate: float = 0.0, own: Any = None) -> float:
         writer = self.visits[family]
@@ -158,7 +173,10 @@ class Fused(Engine):
         return np.concatenate([own.per_entry(own.counts) for own in self.variables.values()])
 
     def paces(self) -> Array:
-        paces = (self.units[v] * own.per_entry(own.fields["pace"].astype(float)) for v, own in self.variables.items())
+        paces = (
+            self.units[v] * own.per_entry(own.fields["pace"].astype(float))
+            for v, own in self.variables.items()
+        )
         return np.concatenate(list(paces))
 
     def calibrate(self) -> None:
@@ -168,21 +186,29 @@ class Fused(Engine):
     def _sense(self, variables: list[Variable]) -> None:
         """Unknowns that more rows touch than most take shorter steps, as they would under AdaGrad."""
         chosen = {variable: self.variables[variable] for variable in variables}
-        squares = {("squares", v): np.zeros(1 if own.is_pooled else own.size) for v, own in self.variables.items()}
+        squares = {
+            ("squares", v): np.zeros(1 if own.is_pooled else own.size) for v, own in self.variables.items()
+        }
         seen = 0
         for family, deck in self.decks.items():
-            needs_all = any(op.variable in chosen and not chosen[op.variable].is_pooled for op in family.sites)
+            needs_all = any(
+                op.variable in chosen and not chosen[op.variable].is_pooled for op in family.sites
+            )
             needs_all &= any(op.kind is Kind.SPARSE for op in family.ops) or self.sampled * family.work < 1e6
             spans = deck.sample(family.count) if needs_all else self._samples[family]
             self._visit(family, SENSE, spans, own=squares)
             seen += int(np.sum(spans[:, 1] - spans[:, 0]))
         for variable, own in chosen.items():
             sums = squares["squares", variable] * (self.count / seen)
-            curvatures = positive(sums / max(own.total, 1) if own.is_pooled else sums * own.per_entry(own.share))
+            curvatures = positive(
+                sums / max(own.total, 1) if own.is_pooled else sums * own.per_entry(own.share)
+            )
             self.units[variable] = 1 / float(typical := np.exp(np.mean(np.log(curvatures))))
             if not (own.is_pooled and self._is_calibrated):
                 damping = np.sqrt(2 / (1 + own.counts / max(self._typical, 1)))
-                own.set("pace", damping if own.is_pooled else own.per_entry(damping) * typical / curvatures, False)
+                own.set(
+                    "pace", damping if own.is_pooled else own.per_entry(damping) * typical / curvatures, False
+                )
 
     def score(self) -> float:
         return sum(self._visit(family, SCORE, spans) for family, spans in self._scored.items())
@@ -208,7 +234,9 @@ class Fused(Engine):
         for done, dealt in enumerate(zip(*(deck.deal(slices) for deck in self.decks.values()), strict=True)):
             for family, rounds in zip(self.decks, dealt, strict=True):
                 for k, hands in enumerate(rounds):
-                    self._round(family, hands, level, (done + k / len(rounds)) / slices, 1 / len(rounds) / slices)
+                    self._round(
+                        family, hands, level, (done + k / len(rounds)) / slices, 1 / len(rounds) / slices
+                    )
             if self._is_calibrated and self._drifting and not self.remembers:
                 self._sense(self._drifting)
             yield (done + 1) / slices
@@ -232,10 +260,13 @@ class Fused(Engine):
             + (*self._arguments(writer, own),)
             for spans, own in zip(hands, copies, strict=True)
         ]
-        threads.in_parallel(writer.program[visit], tasks)
+        self.in_parallel(writer, tasks)
         for (role, variable), array in shared.items():
             change = sum(own[role, variable] - array for own in copies)
             array += change if role == "drift" else change * self.joining(self.variables[variable], length)
+
+    def in_parallel(self, writer: VisitWriter, tasks: list[Any]) -> None:
+        threads.in_parallel(writer.program[visit], tasks)
 
     def joining(self, own: Touches, length: float) -> Array:
         """The replicas' changes add up where each saw few rows, and are averaged where each has settled."""
@@ -253,22 +284,26 @@ class Fused(Engine):
         return self._prox(self.point() - steps * pull, steps)
 
     def survey(self, x: Array, gradient: Array = None) -> float:
-        def of_rows(writer: SurveyWriter, first: int, last: int, out: Array) -> float:
-            own = {("x", variable): x[touches.place] for variable, touches in self.variables.items()}
-            own |= {("gradient", variable): out[touches.place] for variable, touches in self.variables.items()}
+        def of_rows(writer: SurveyWriter, first: int, last: int, out: dict[Variable, Array]) -> float:
+            own = parts | {("gradient", variable): array for variable, array in out.items()}
             rows = np.uint64(first), np.uint64(last)
             return writer.program[survey](gradient is not None, *rows, *self._arguments(writer, own))
 
-        outs = [np.zeros(0 if gradient is None else len(x)) for _ in range(self.hands - 1)]
-        outs, loss = [np.zeros(0) if gradient is None else gradient, *outs], 0.0
+        parts = {("x", variable): _replica(x[own.place]) for variable, own in self.variables.items()}
+        sizes = {variable: 0 if gradient is None else own.size for variable, own in self.variables.items()}
+        outs = [
+            {variable: aligned(size, float) for variable, size in sizes.items()} for _ in range(self.hands)
+        ]
+        loss = 0.0
         for family, writer in self.surveys.items():
             pieces = self.hands * math.ceil(family.work / (self.hands * _SLICE_WORK))
             cuts = [family.count * k // pieces for k in range(pieces + 1)]
             for first in range(0, pieces, self.hands):
                 tasks = [(writer, cuts[first + k], cuts[first + k + 1], out) for k, out in enumerate(outs)]
                 loss += sum(threads.in_parallel(of_rows, tasks))
-        for out in outs[1:]:
-            outs[0] += out
+        for variable, own in self.variables.items() if gradient is not None else ():
+            for out in outs:
+                gradient[own.place] += out[variable]
         return loss
 
 

@@ -19,7 +19,9 @@ def from_growing_sample(composite: Composite, seed: int, x: Array) -> Array:
     try:
         solver = StochasticGradient(composite, Request(seed=seed, options={"variance_reduction": False}))
     except Refusal as refusal:
-        raise UnsupportedError(f"this model cannot be sampled: {refusal}", "drop start=", refusal.span) from None
+        raise UnsupportedError(
+            f"this model cannot be sampled: {refusal}", "drop start=", refusal.span
+        ) from None
     engine = solver.engine
     with np.errstate(all="ignore"):
         x = solver.begin(x)

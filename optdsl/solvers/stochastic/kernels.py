@@ -34,7 +34,9 @@ def survey(wants_gradient: bool, first: int, last: int, *arguments: Any) -> floa
 def record_columns(family: Family) -> list[Column]:
     """What a row's record holds."""
     narrow = [op for op in family.ops if op.gather or (op.kind is Kind.DATA and op.by_row and op.width == 1)]
-    wide = any(op.kind in (Kind.DATA, Kind.READ, Kind.SPARSE) and op.by_row and op not in narrow for op in family.ops)
+    wide = any(
+        op.kind in (Kind.DATA, Kind.READ, Kind.SPARSE) and op.by_row and op not in narrow for op in family.ops
+    )
     return [*dict.fromkeys(op.gather or op for op in narrow), *[None] * (wide or not narrow)]
 
 
@@ -48,14 +50,18 @@ class SurveyWriter(RowWriter):
             if gathers := [op for op in family.sites if op.gather]:
                 self.line(f"ahead = min(row + np.uint64({_AHEAD}), last - one)")
             for op in gathers:
-                _prefetch(self, self.parameter("x", op.variable), f"np.uint64({self.column(op, 'ahead')})", op.width)
+                _prefetch(
+                    self, self.parameter("x", op.variable), f"np.uint64({self.column(op, 'ahead')})", op.width
+                )
             self.forward()
             self.line(f"loss += {' + '.join(loss.text for loss in self.losses())}")
             with self.block("if wants_gradient"):
                 for op, adjoint in self.backward().items():
                     with self.footprint(op, adjoint) as (_, j, gradient):
                         self.line(f"{self.parameter('gradient', op.variable)}[{j}] += {gradient}")
-        self.program = Program.of([survey], {survey: self.function("survey(wants_gradient, first, last", "loss")})
+        self.program = Program.of(
+            [survey], {survey: self.function("survey(wants_gradient, first, last", "loss")}
+        )
 
 
 def _prefetch(writer: RowWriter, array: str, line: str, width: int) -> None:
@@ -63,10 +69,9 @@ def _prefetch(writer: RowWriter, array: str, line: str, width: int) -> None:
         writer.line(f"prefetch({array}, {line})")
         return
     size, stride = writer.size(width), 64 // np.dtype(writer.real).itemsize
-    writer.line(f"k, end = {line} * {size}, {line} * {size} + min({size}, np.uint64({8 * stride}))")
-    with writer.block("while k < end"):
-        writer.line(f"prefetch({array}, k)")
-        writer.line(f"k += np.uint64({stride})")
+    writer.line(f"near = {line} * {size}")
+    for k in range(0, min(width, 8 * stride), stride):
+        writer.line(f"prefetch({array}, near + np.uint64({k}))")
 
 
 class VisitWriter(RowWriter):
@@ -110,11 +115,16 @@ class VisitWriter(RowWriter):
             self.line(f"row, soon = np.uint64({self.column(None)}), np.uint64({self.column(None, 'ahead')})")
         for op in self.family.ops:
             if op.gather:
-                _prefetch(self, self.parameter("x", op.variable), f"np.uint64({self.column(op, 'ahead')})", op.width)
+                _prefetch(
+                    self, self.parameter("x", op.variable), f"np.uint64({self.column(op, 'ahead')})", op.width
+                )
             elif op.kind is Kind.DATA and op.by_row and op.width > 1:
                 _prefetch(self, self.parameter("array", op), "soon", op.width)
             elif op.kind is Kind.SPARSE:
-                starts, near = self.parameter("starts", op), f"min(record + np.uint64({_AHEAD // 3}), last - one)"
+                starts, near = (
+                    self.parameter("starts", op),
+                    f"min(record + np.uint64({_AHEAD // 3}), last - one)",
+                )
                 self.line(f"prefetch({starts}, soon)")
                 self.line(f"near = np.uint64({self.column(None, near)})")
                 with self.block(f"for p in range({starts}[near], {starts}[near + one], np.uint32(8))"):
@@ -200,12 +210,16 @@ class VisitWriter(RowWriter):
         for number, atom in self.touches[op.variable].atoms.items():  # type: ignore[index]
             names = ["weight", "scale", "shift", *(f"setting{k}_" for k in range(len(atom.settings())))]
             weight, scale, shift, *settings = (self._field(op, f"{name}{number}", place, j) for name in names)
-            found.append((weight, scale, shift, f"{self.kernel_of(atom, method)}({', '.join(['{}', *settings])})"))  # type: ignore[list-item]
+            found.append(
+                (weight, scale, shift, f"{self.kernel_of(atom, method)}({', '.join(['{}', *settings])})")
+            )  # type: ignore[list-item]
         return found
 
     def _move(self, op: Op, place: str, j: str, gradient: str) -> None:
         x = f"{self.parameter('x', op.variable)}[{j}]"
-        slope, ridge, lower, upper = (self._field(op, name, place, j) for name in ("slope", "ridge", "lower", "upper"))
+        slope, ridge, lower, upper = (
+            self._field(op, name, place, j) for name in ("slope", "ridge", "lower", "upper")
+        )
         self.line(f"step = {self._pace(op, place, j)}")
         self.line(f"z = {x} - step * ({gradient}{f' + {slope}' if slope else ''})")
         if ridge:

@@ -26,7 +26,9 @@ _SLICE_WORK = 1e9
 
 
 @vector_kernel
-def adam(x: Array, gradient: Array, means: Array, squares: Array, units: Array, rates: Array, steps: Array) -> None:
+def adam(
+    x: Array, gradient: Array, means: Array, squares: Array, units: Array, rates: Array, steps: Array
+) -> None:
     """`rates` holds the rate, the weights of new means and squares, and a floor that keeps 0/0 away."""
     rate, for_mean, for_square, floor = rates[0], rates[1], rates[2], rates[3]
     for j in range(len(x)):
@@ -39,7 +41,9 @@ def adam(x: Array, gradient: Array, means: Array, squares: Array, units: Array, 
 class Batch(Chain):
     """Some rows of a family. Each value has a line for each row, or one line for all."""
 
-    def __init__(self, engine: Minibatch, family: Family, rows: Array | slice, x: Array, remembers: bool = False):
+    def __init__(
+        self, engine: Minibatch, family: Family, rows: Array | slice, x: Array, remembers: bool = False
+    ):
         super().__init__(family, remembers)
         self.engine, self.rows, self.x, self.senses = engine, rows, x, False
         self.height = len(range(family.count)[rows]) if isinstance(rows, slice) else len(rows)
@@ -60,7 +64,9 @@ class Batch(Chain):
         return op.gather.positions[self.rows] if op.gather else self.rows if op.by_row else slice(None)
 
     def full(self, value: Array, width: int) -> Array:
-        return value if np.shape(value) == (self.height, width) else np.broadcast_to(value, (self.height, width))
+        return (
+            value if np.shape(value) == (self.height, width) else np.broadcast_to(value, (self.height, width))
+        )
 
     def source(self, op: Op) -> Array:
         if op.kind is Kind.LAYER:
@@ -119,11 +125,15 @@ class Batch(Chain):
             elif op.gather:
                 np.add.at(target, self._picked(op), adjoint)
             else:
-                target[self._picked(op)] += adjoint if op.by_row else np.ones(self.height, out.dtype) @ adjoint
+                target[self._picked(op)] += (
+                    adjoint if op.by_row else np.ones(self.height, out.dtype) @ adjoint
+                )
 
 
 class Minibatch(Engine):
-    def __init__(self, rows: Rows, random: np.random.Generator, real: Any, batch: int, uses_adam: bool) -> None:
+    def __init__(
+        self, rows: Rows, random: np.random.Generator, real: Any, batch: int, uses_adam: bool
+    ) -> None:
         super().__init__(rows, random)
         self.real, self.uses_adam = real, uses_adam
         self.steps = math.ceil(self.count / batch)  # in a pass
@@ -138,7 +148,11 @@ class Minibatch(Engine):
 
     def take_over(self, rows: Rows) -> None:
         """Go on with the same unknowns on other rows."""
-        self.rows, self.penalty, self.count = rows, rows.penalty, sum(family.count for family in rows.families)
+        self.rows, self.penalty, self.count = (
+            rows,
+            rows.penalty,
+            sum(family.count for family in rows.families),
+        )
         self.steps = math.ceil(self.count / self.batch)
         self.resample(min(max(8 * self.batch, 2000) / self.count, 1.0))
         vars(self).pop("prox", None)
@@ -149,7 +163,10 @@ class Minibatch(Engine):
 
     @cached_property
     def _samples(self) -> list[tuple[Family, Array]]:
-        sizes = ((family, min(math.ceil(self.sampled * family.count), family.count)) for family in self.rows.families)
+        sizes = (
+            (family, min(math.ceil(self.sampled * family.count), family.count))
+            for family in self.rows.families
+        )
         return [(family, self.random.choice(family.count, size, replace=False)) for family, size in sizes]
 
     def load(self, x: Array) -> None:
@@ -177,13 +194,18 @@ class Minibatch(Engine):
             Batch(self, family, rows, self.x.astype(float)).add_gradient(squares, senses=not self.uses_adam)
         if self.uses_adam:
             # Gradients are brought near 1, so that their squares fit single precision in any units.
-            self._scale, self._moments = 1 / (np.abs(squares).max() or 1.0), np.zeros((2, len(self.x)), self.real)
+            self._scale, self._moments = (
+                1 / (np.abs(squares).max() or 1.0),
+                np.zeros((2, len(self.x)), self.real),
+            )
             self._follow_sizes()
             return
         curvatures = positive(squares / (self.sampled * self.count))
         for cost in self.penalty.group_costs:  # a group's prox is quickest with equal steps
             groups = cost.groups
-            curvatures[groups.members] = (groups.sums(curvatures[groups.members]) / groups.sizes)[groups.owner]
+            curvatures[groups.members] = (groups.sums(curvatures[groups.members]) / groups.sizes)[
+                groups.owner
+            ]
         self._paces = (1 / curvatures).astype(self.real)
 
     def _follow_sizes(self) -> None:

@@ -74,7 +74,9 @@ class Course:
         elif not math.isfinite(verdict.objective):
             x, verdict = self.x, self.verdict
         if self.setbacks and not verdict.message:
-            verdict = replace(verdict, message=f"steps that were too long were shortened {self.setbacks} times")
+            verdict = replace(
+                verdict, message=f"steps that were too long were shortened {self.setbacks} times"
+            )
         return Step(self.passes, x, verdict)
 
     def fall_back(self, factor: float) -> None:
@@ -131,14 +133,20 @@ class Cycles:
             return rate * (1 - np.maximum((done + fraction) / length, hurry))
         if self.rule == "inverse":
             return 1 / (self.mu * passes + 1 / rate)
-        return rate / np.sqrt(1 + passes / self.engine.sampled) if self.rule == "robust" else rate + 0 * fraction
+        return (
+            rate / np.sqrt(1 + passes / self.engine.sampled) if self.rule == "robust" else rate + 0 * fraction
+        )
 
     def _cycle(self, length: int) -> Generator[Step, None, Array]:
         """The cycle's point, or None if it diverged."""
         course, engine, began = self.course, self.engine, time.perf_counter()
         picks = {"randomised": 1, "two-phase": _CANDIDATES}.get(self.rule, 0)
         stops, kept, total, count = sorted(length * engine.random.random(picks)), [], 0.0, 0
-        slices, score, hurry = math.ceil(16 / length) if picks or self.rule == "robust" else 1, engine.score(), 0.0
+        slices, score, hurry = (
+            math.ceil(16 / length) if picks or self.rule == "robust" else 1,
+            engine.score(),
+            0.0,
+        )
         for done in range(length):
             for fraction in engine.sweep(partial(self._rate, done, length, hurry), slices):
                 if done + fraction <= 2 and not engine.score() <= score + 100 * abs(score) + 1e-300 and score:
@@ -177,7 +185,9 @@ class Reduced:
         families = self.engine.rows.families
         self._paces = self.engine.paces()
         self._reach = {
-            output: self._reach_of(output) * self.engine.batch * sum(other.op.width for other in family.outputs)
+            output: self._reach_of(output)
+            * self.engine.batch
+            * sum(other.op.width for other in family.outputs)
             for family in families
             for output in family.outputs
             if output.is_kinked
@@ -189,8 +199,13 @@ class Reduced:
         """How far a unit of a row's slope moves that row's own argument, at a rate of 1."""
         assert output.term is not None
         argument, slices = output.term.argument, self.engine.rows.form.layout.slices
-        matrices = ((block if isinstance(block, Matrix) else block.matrix(), v) for v, block in argument.blocks.items())
-        reach = argument.scale**2 * sum(matrix.T.column_squares(self._paces[slices[v]]) for matrix, v in matrices)
+        matrices = (
+            (block if isinstance(block, Matrix) else block.matrix(), v)
+            for v, block in argument.blocks.items()
+        )
+        reach = argument.scale**2 * sum(
+            matrix.T.column_squares(self._paces[slices[v]]) for matrix, v in matrices
+        )
         return np.where(reach > 0, reach, reach.max() or 1.0)
 
     def _restart(self) -> None:
@@ -203,7 +218,9 @@ class Reduced:
         last, slopes = Step(0, course.x, course.verdict), {}
         is_fresh = True
         while course.setbacks < _MOST_SETBACKS:
-            engine.dual_steps = {output: 0.95 / (course.rate * reach) for output, reach in self._reach.items()}
+            engine.dual_steps = {
+                output: 0.95 / (course.rate * reach) for output, reach in self._reach.items()
+            }
             # Checks cost a pass or two, so they grow rarer. The first pass only fills the memory.
             length = min(2 + course.passes // 8, 200)
             for done in range(min(length, course.limit - course.passes)):
@@ -227,7 +244,10 @@ class Reduced:
                 course.rate *= 1.2 if now < last.verdict.objective else 0.5
             else:
                 course.rate *= 1.0 if step.verdict.gap <= last.verdict.gap else 0.8
-            last, slopes = step, {output: engine.memory[output].copy() for output in self._reach if not is_fresh}
+            last, slopes = (
+                step,
+                {output: engine.memory[output].copy() for output in self._reach if not is_fresh},
+            )
 
     def _balance(self, move: Array, slopes: dict[Output, Array]) -> None:
         engine, course = self.engine, self.course

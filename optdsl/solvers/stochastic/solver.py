@@ -50,6 +50,7 @@ class StochasticGradient(Solver):
     }
     patience = 60
     hands, scheme = 1, "shared"
+    fused_engine = Fused
 
     def __init__(self, composite: Composite, request: Request, least_batch: int = 1) -> None:
         super().__init__(composite, request)
@@ -61,11 +62,16 @@ class StochasticGradient(Solver):
         self.is_convex = composite.form.objective.is_convex
         if not self.is_convex:
             if composite.budgets:
-                raise Refusal("is a budget on a sum that is not convex", composite.budgets.shares[0].condition.origin)
+                raise Refusal(
+                    "is a budget on a sum that is not convex", composite.budgets.shares[0].condition.origin
+                )
             self.suggest_tol(NONCONVEX_TOL, "the default for stochastic steps on a sum that is not convex")
         families = self.rows.families
         self.sites = [op for family in families for op in family.sites]
-        self.count, self.work = sum(family.count for family in families), sum(family.work for family in families)
+        self.count, self.work = (
+            sum(family.count for family in families),
+            sum(family.work for family in families),
+        )
         self.rule = self.choose("rule", "adaptive", "steps follow the curvature, and fall to zero in cycles")
         self.first_step = self.choose("step", None, "from a trial on a sample, and shortened if it diverges")
         self.mu = self._strong_convexity() if self.rule == "inverse" else None
@@ -80,7 +86,9 @@ class StochasticGradient(Solver):
         ridge = spread(self.composite.penalty.ridge, 1)
         mu = self.choose("mu", float(ridge[ridge > 0].min()) if ridge.any() else None, "the weakest ridge")
         if mu is None:
-            raise ModelError("the rule 1/(kμ) needs μ, and the model has no ridge", "give options={'mu': ...}")
+            raise ModelError(
+                "the rule 1/(kμ) needs μ, and the model has no ridge", "give options={'mu': ...}"
+            )
         return mu
 
     def batch_reason(self) -> str | None:
@@ -93,11 +101,15 @@ class StochasticGradient(Solver):
 
     def _choose_batch(self) -> int:
         reason = self.batch_reason()
-        layers = [op.width * op.inputs[0].width for op in self.sites if op.kind is Kind.LAYER and op.width > 1]
+        layers = [
+            op.width * op.inputs[0].width for op in self.sites if op.kind is Kind.LAYER and op.width > 1
+        ]
         if sum(layers) >= _DENSE_LAYER and self.hands == 1:
             reason = reason or "dense layers run on BLAS"
         size = int(np.clip(2 * math.sqrt(self.count), 4, 256)) if reason else self._least_batch
-        batch = self.choose("batch", size, reason or "a fused kernel takes one row at the cost of its nonzeros")
+        batch = self.choose(
+            "batch", size, reason or "a fused kernel takes one row at the cost of its nonzeros"
+        )
         self.is_fused = batch == 1 and not self.batch_reason()
         return batch
 
@@ -131,7 +143,7 @@ class StochasticGradient(Solver):
         random = np.random.default_rng(self.request.seed)
         real = np.float32 if self._fits_single() else np.float64
         if self.is_fused:
-            return Fused(self.rows, random, real, self.hands, self.scheme, self.reduces)
+            return self.fused_engine(self.rows, random, real, self.hands, self.scheme, self.reduces)
         uses_adam = self.rule == "adaptive" and not self.reduces and not self.is_convex
         return Minibatch(self.rows, random, real, self.batch, uses_adam)
 
@@ -166,7 +178,9 @@ class StochasticGradient(Solver):
         request, x, judge = self.request, self.begin(x), self._judge()
         verdict = judge(x)
         if not math.isfinite(verdict.objective):
-            verdict = replace(verdict, message="the objective is not finite at the start; give one inside its domain")
+            verdict = replace(
+                verdict, message="the objective is not finite at the start; give one inside its domain"
+            )
         yield Step(0, x, verdict)
         if not math.isfinite(verdict.objective):
             return
@@ -174,7 +188,9 @@ class StochasticGradient(Solver):
         deadline = math.inf if request.time_limit is None else self._began + 0.9 * request.time_limit
         course = Course(self.engine, judge, x, verdict, self.first_rate(x), limit, deadline)
         # Within a few passes, plain steps that fall to zero end lower than variance-reduced ones.
-        reduces = self.reduces and (limit > 2 * self.engine.first_cycle + 4 or "variance_reduction" in request.options)
+        reduces = self.reduces and (
+            limit > 2 * self.engine.first_cycle + 4 or "variance_reduction" in request.options
+        )
         yield from Cycles(course, self.rule, self.mu).run(once=reduces)
         if reduces:
             yield from Reduced(course).run()
@@ -186,7 +202,9 @@ class StochasticGradient(Solver):
             return self._by_gap(GapCertifier(composite, tol))
         if self.is_convex and SlopeCertifier.applies(composite):
             slopes = SlopeCertifier(composite, tol)
-            return lambda x: slopes.check(x, {getattr(key, "term", key): y for key, y in engine.memory.items()})  # type: ignore[misc]
+            return lambda x: slopes.check(
+                x, {getattr(key, "term", key): y for key, y in engine.memory.items()}
+            )  # type: ignore[misc]
         if not has_kinks and not composite.budgets and (self.is_convex or self.reduces):
             objective = Objective(composite)
             stationarity = StationarityCertifier(objective, tol)
@@ -227,7 +245,9 @@ class Hogwild(StochasticGradient):
         self.is_fused = True
         pays = self.pass_seconds() >= _THREADED_FROM or "scheme" in self.request.options
         self.hands = self.request.threads if pays else 1
-        self.explain("threads", self.hands, "all that are allowed" if pays else "a pass is too short to share")
+        self.explain(
+            "threads", self.hands, "all that are allowed" if pays else "a pass is too short to share"
+        )
         self.scheme = self.choose("scheme", *self._best_scheme())
         return 1
 

@@ -37,7 +37,10 @@ def _entangled(rows: Rows) -> set[Variable]:
         losses, inner = {output.op for output in family.outputs}, set()
         for op in reversed(family.ops):
             unknown = [part for part in op.inputs if not part.is_constant]
-            is_product = op.kind in (Kind.MULTIPLY, Kind.DIVIDE, Kind.LAYER) and len(unknown) + (op in family.sites) > 1
+            is_product = (
+                op.kind in (Kind.MULTIPLY, Kind.DIVIDE, Kind.LAYER)
+                and len(unknown) + (op in family.sites) > 1
+            )
             if op in inner or is_product or (op.atom and op not in losses):
                 inner.update(unknown)
             if op.variable is not None and (op in inner or is_product):
@@ -62,8 +65,11 @@ def random_start(engine: Engine, x: Array) -> Array:
     if not factors.any():
         return penalty.clip(x)
 
+    trial = np.empty(len(x))
+
     def score(size: float) -> float:
-        engine.load(penalty.clip(x + size * factors))
+        np.multiply(factors, size, out=trial)
+        engine.load(penalty.clip(np.add(trial, x, out=trial)))
         value = engine.score()
         return value if value == value else math.inf
 

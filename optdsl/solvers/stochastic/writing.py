@@ -62,7 +62,9 @@ def compiled(method: Callable[..., Any], fields: tuple[str, ...] | None = None) 
     """A method, or a plain function if it has no `fields`, as a kernel. None if it needs more than NumPy."""
     try:
         text = text_of(method)
-        source = Source(text, method.__globals__, identity=method) if fields is None else unbound(method, fields)
+        source = (
+            Source(text, method.__globals__, identity=method) if fields is None else unbound(method, fields)
+        )
     except (OSError, UnsupportedError):
         return None
     names = dict(source.names)
@@ -87,7 +89,11 @@ def method_of(atom: Any, method: str) -> Source | None:
 
 def is_compilable(family: Family) -> bool:
     def methods(op: Op) -> tuple[str, ...]:
-        return ("combine", "share") if op.kind is Kind.FOLD else ("value", ("slope", "partials")[op.atom.arity - 1])
+        return (
+            ("combine", "share")
+            if op.kind is Kind.FOLD
+            else ("value", ("slope", "partials")[op.atom.arity - 1])
+        )
 
     return all(method_of(op.atom, name) for op in family.ops if op.atom for name in methods(op))
 
@@ -129,9 +135,13 @@ class RowWriter(Chain):
         if width > 1 and index == "k":
             body = [line[len(indent) + 4 :] for line in self.lines[first + 1 :]]
             integers = [
-                name for (role, op), name in self.parameters.items() if role == "array" and op.array.dtype.kind != "f"
+                name
+                for (role, op), name in self.parameters.items()
+                if role == "array" and op.array.dtype.kind != "f"
             ]
-            if lines := vectorised(body, self.size(width), 64 // np.dtype(self.real).itemsize, integers):
+            if lines := vectorised(
+                body, self.size(width), width, 64 // np.dtype(self.real).itemsize, integers
+            ):
                 self.lines[first:] = [indent + line for line in lines]
 
     def parameter(self, role: str, owner: Any = None) -> str:
@@ -183,7 +193,9 @@ class RowWriter(Chain):
 
     def source(self, op: Op) -> Code:
         if op.kind is Kind.LAYER:
-            return self._times_matrix(op, self.values[op.inputs[0]], op.inputs[0].width, op.width, op.transposed)
+            return self._times_matrix(
+                op, self.values[op.inputs[0]], op.inputs[0].width, op.width, op.transposed
+            )
         if op.kind is Kind.FOLD:
             empty = self.stored(Code(repr(op.atom.empty).replace("inf", "np.inf")))
             with self.loop(op.inputs[0].width):
@@ -262,12 +274,18 @@ class RowWriter(Chain):
     def call(self, op: Op, method: str, *operands: Code) -> Code:
         arguments = [*operands, *(self.values[part] for part in op.inputs[op.atom.arity :])]
         text = f"{self.kernel_of(op.atom, method)}({', '.join(part.text for part in arguments)})"
-        return Code(text if method == "partials" else f"real({text})", max(part.width for part in arguments), True)
+        return Code(
+            text if method == "partials" else f"real({text})", max(part.width for part in arguments), True
+        )
 
     def weighted(self, weights: Op, value: Code) -> Code:
         weight = self.values[weights]
         product = weight * value
-        return replace(product, text=f"({product.text} if {weight.text} else real(0))") if weights.by_row else product
+        return (
+            replace(product, text=f"({product.text} if {weight.text} else real(0))")
+            if weights.by_row
+            else product
+        )
 
     def unless_sensing(self, value: Code, weights: Op, factor: float) -> Code:
         return value
