@@ -56,8 +56,8 @@ class InteriorPoint(Splitting):
         factor = (size.dense * (order + 40) + bool(size.dense) * order**3 / 4) / BLAS_RATE
         factor += (10 * size.sparse + min(filling, order**3 / 50)) / SPARSE_RATE
         products = 10 * (size.dense / STREAM_RATE + size.sparse / SPARSE_RATE)
-        self.seconds = 3e-3 + _USUAL_ITERATIONS * (
-            4e-4 + factor + products + 1e-7 * (size.unknowns + size.rows)
+        self.seconds = 3e-3 + (8 - 1.5 * math.log10(request.tol)) * (
+            4e-4 + factor + products + 5e-8 * (size.unknowns + size.rows)
         )
         self.bytes = 8 * (40 * (size.unknowns + size.rows) + 2 * size.dense + 8 * size.sparse)
         if not composite.loose:  # a method that keeps the model whole also proves its answer by a duality gap

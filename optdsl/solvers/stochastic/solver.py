@@ -133,6 +133,8 @@ class StochasticGradient(Solver):
     def _passes(self) -> float:
         """Few rows for each unknown mean a poor condition, and no gain from sampling."""
         tol, crowding = self.request.tol, 1 + 3e4 / self.count
+        if self.composite.loose and self.is_convex:  # kinks on as many rows as unknowns, as in a fused penalty
+            crowding += 300 * min(self.composite.layout.size / self.count, 1) ** 2
         if not self.reduces:
             return crowding * (4 + tol**-0.5)
         has_kinks = bool(self.composite.loose) and self.is_convex
