@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from optdsl.atoms import Coupled, Elementwise, Groups
 from optdsl.atoms.chebyshev import Chebyshev
 from optdsl.atoms.extremes import Max
 from optdsl.atoms.powers import Abs
-from optdsl.atoms.spectra import OfSingularValues
+from optdsl.atoms.spectra import OfSingularValues, OfSymmetric
 from optdsl.errors import DataError, located
 from optdsl.expressions import Constraint
 from optdsl.expressions.spelling import operand_of
@@ -45,9 +46,8 @@ class Composite:
         self.conflict: list[Constraint] = []
         check_labels(form.objective)
         folder = Folder(form.layout)
-        self.smooth = Smooth(
-            form.layout, [term for term in form.objective.terms if self._place(term, folder)]
-        )
+        terms = map(self._smoothed, form.objective.terms)
+        self.smooth = Smooth(form.layout, [term for term in terms if self._place(term, folder)])
         for part in form.objective.linear:
             folder.linear = folder.linear + self.smooth.absorb(part)
             self.roles.append(Role(part, "linear"))
@@ -61,6 +61,12 @@ class Composite:
         self.budgets = self._place_conditions(folder)
         self.penalty = folder.finish()
         self._find_conflict()
+
+    def _smoothed(self, term: Term) -> Term:
+        """A function of a matrix that is made from plain unknowns counts by its derivatives, if it has them."""
+        if not isinstance(term.atom, OfSymmetric) or any(v.symmetric for v in term.argument.blocks):
+            return term
+        return replace(term, atom=twin) if (twin := term.atom.smoothed()) else term
 
     def _place(self, term: Term, folder: Folder) -> bool:
         """Fold a term or leave it loose; true if it belongs to the smooth part instead."""

@@ -179,7 +179,7 @@ def _live_rows(parts: list[Any], variable: Variable, total: Total) -> list[Any]:
         old, weights = part.argument, take(part.weights, rows)
         argument = Affine(blocks, len(rows), take(old.scale, rows), take(old.offset, rows))
         if isinstance(part, LinearTerm):
-            kept.append(LinearTerm(weights, argument, part.origin))
+            kept.append(part._replace(weights=weights, argument=argument))
             continue
         if len(rows) < first.size:
             total.constant += float(

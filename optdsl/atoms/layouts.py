@@ -15,7 +15,7 @@ from optdsl.expressions import Call, Expression, Function, Literal, Values, as_e
 from optdsl.expressions.arithmetic import Add, MatMul, Negate
 from optdsl.expressions.function import Rearranging
 from optdsl.expressions.indexing import Joining, hollow
-from optdsl.expressions.spelling import operands_of, scaled, spelling, unscaled
+from optdsl.expressions.spelling import operand_of, operands_of, scaled, spelling, unscaled
 from optdsl.expressions.values import as_operator, numeric, whole_numbers, with_numbers
 from optdsl.operators import Matrix, Operator, Scatter, Selection, join
 
@@ -196,6 +196,16 @@ def _off_the_diagonal(call: Call) -> Expression | None:
             return None
         (rest,) = rest.operands
     return (1 - np.eye(X.shape[0])) * X if rest is X and X.ndim == 2 else None
+
+
+@spelling(MatMul)
+def _as_a_scaling(call: Call) -> Expression | None:
+    """A @ diag(v) scales A's columns, with no need of the square matrix."""
+    for slot, side in enumerate(call.operands):
+        other, v = call.operands[1 - slot], operand_of(side, Diag)
+        if v is not None and v.shape == side.shape[1:] and other.is_constant and other.ndim == 2:
+            return other * (v if slot else v[:, None])
+    return None
 
 
 @builder("outer")

@@ -7,7 +7,8 @@ import math
 import numpy as np
 
 from optdsl.arrays import Array
-from optdsl.atoms.spectra import OfEigenvalues, OfSingularValues, OfSymmetric, symmetrised, water_level
+from optdsl.atoms.inverses import SmoothLogBarrier
+from optdsl.atoms.spectra import OfEigenvalues, OfSingularValues, OfSymmetric, log_determinant, water_level
 from optdsl.expressions import Curvature
 from optdsl.operators.singular import largest_singular_value
 
@@ -89,11 +90,7 @@ class LogDet(OfSymmetric):
     curvature = Curvature.CONCAVE
 
     def value(self, t: Array) -> Array:
-        try:
-            value = 2 * np.sum(np.log(np.linalg.cholesky(symmetrised(t)).diagonal()))
-        except np.linalg.LinAlgError:
-            return np.float64(-math.inf)
-        return value if value == value else np.float64(-math.inf)
+        return log_determinant(t)
 
     def opposite(self) -> LogBarrier:
         return LogBarrier()
@@ -112,7 +109,10 @@ class LogBarrier(OfEigenvalues):
         return np.where(values > 0, larger, step / larger)
 
     def value(self, t: Array) -> Array:
-        return -LogDet().value(t)
+        return -log_determinant(t)
+
+    def smoothed(self) -> SmoothLogBarrier:
+        return SmoothLogBarrier()
 
 
 class NegativeSemidefinite(OfEigenvalues):

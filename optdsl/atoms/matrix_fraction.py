@@ -7,13 +7,14 @@ import math
 import numpy as np
 
 from optdsl.arrays import Array, Shape
+from optdsl.atoms.inverses import SmoothFraction
 from optdsl.atoms.layouts import Trace, hstack, vstack
 from optdsl.atoms.lifting import Lifting
 from optdsl.atoms.linear import Sum
 from optdsl.atoms.powers import Square
 from optdsl.atoms.spectra import OfSymmetric, require_symmetric, symmetrised
 from optdsl.errors import DataError, ShapeError
-from optdsl.expressions import Call, Expression, Function, Values
+from optdsl.expressions import Call, Expression, Function, Values, as_expression
 from optdsl.expressions.graph import both_shapes
 from optdsl.expressions.spelling import spelling
 
@@ -26,7 +27,7 @@ class MatrixFraction(OfSymmetric):
     nonnegative = True
 
     @classmethod
-    def shape(cls, *operands: Expression) -> Shape:
+    def shape(cls, *operands: Expression, **settings: Expression) -> Shape:
         x, P = operands
         super().shape(P)
         if x.ndim not in (1, 2) or x.shape[0] != P.shape[0]:
@@ -46,8 +47,25 @@ class MatrixFraction(OfSymmetric):
         x = x if x.ndim == 2 else x[:, None]
         half = lift.variable((x.shape[1],) * 2)
         T = half + half.T
-        lift.require(vstack(hstack(P, x), hstack(x.T, T)) >> 0)
+        lift.require(vstack(hstack((P + P.T) / 2, x), hstack(x.T, T)) >> 0)
         return Trace.call(T)
+
+
+class FixedFraction(OfSymmetric):
+    """matrix_frac as a function of its matrix alone."""
+
+    name, spelled = "matrix_frac(x, P)", "matrix_frac"
+    nonnegative = True
+    x: Array
+
+    def value(self, P: Array) -> Array:
+        return MatrixFraction().value(self.x, P)
+
+    def epigraph(self, lift: Lifting, *operands: Expression) -> Expression:
+        return MatrixFraction().epigraph(lift, as_expression(self.x), *operands)
+
+    def smoothed(self) -> SmoothFraction:
+        return SmoothFraction(self.x.reshape(len(self.x), -1))
 
 
 class Whitening(Function):
@@ -74,10 +92,10 @@ class Whitening(Function):
 
 
 @spelling(MatrixFraction)
-def _as_a_sum_of_squares(call: Call) -> Expression | None:
+def _with_a_constant_side(call: Call) -> Expression | None:
     x, P = call.operands
     if not P.is_constant:
-        return None
+        return FixedFraction.call(P, x) if x.is_constant else None
     whitening = Whitening.call(P)
     whitening.span = P.span
     return Sum.call(Square.call(whitening @ x))

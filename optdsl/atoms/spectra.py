@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from optdsl.arrays import Array, Shape
-from optdsl.atoms.base import Atom, Proximal
+from optdsl.atoms.base import Atom, Coupled, Proximal
 from optdsl.errors import ModelError, ShapeError
 from optdsl.expressions import Call, Expression, Function, Values, Variable, walk
 from optdsl.operators.singular import Factors, PartialSVD
@@ -100,8 +100,10 @@ class OfSingularValues(Spectral):
 class OfSymmetric(Atom):
     """A function whose last operand must be a symmetric matrix."""
 
+    needs_matrix_cone = True
+
     @classmethod
-    def shape(cls, *operands: Expression) -> Shape:
+    def shape(cls, *operands: Expression, **settings: Expression) -> Shape:
         x = operands[-1]
         if x.ndim != 2 or x.shape[0] != x.shape[1] or not x.size:
             raise ShapeError(f"{cls.name} takes a square matrix, and {x.words()} has shape {x.shape}")
@@ -109,8 +111,12 @@ class OfSymmetric(Atom):
 
     @classmethod
     def bound(cls, call: Call, values: Values) -> Function:
-        require_symmetric(call.operands[-1], call.operands[-1].shape, values, cls.name)
-        return cls()
+        require_symmetric(call.operands[-1], call.operands[-1].shape, values, cls.spelled or cls.name)
+        return super().bound(call, values)
+
+    def smoothed(self) -> Coupled | None:
+        """The same function of the flat matrix, with derivatives, if it has them."""
+        return None
 
 
 class OfEigenvalues(OfSymmetric, Spectral):
@@ -134,6 +140,15 @@ class OfEigenvalues(OfSymmetric, Spectral):
 
 def symmetrised(square: Array) -> Array:
     return (square + square.T) / 2
+
+
+def log_determinant(symmetric: Array) -> Array:
+    """−∞ unless the matrix is positive definite."""
+    try:
+        value = 2 * np.sum(np.log(np.linalg.cholesky(symmetrised(symmetric)).diagonal()))
+    except np.linalg.LinAlgError:
+        return np.float64(-math.inf)
+    return value if value == value else np.float64(-math.inf)
 
 
 def water_level(values: Array, volume: float) -> float:

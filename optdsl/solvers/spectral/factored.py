@@ -4,7 +4,8 @@ Each round looks for directions in which the sparse gradient exceeds the norm's 
 within the span of those and the present singular vectors, which sets the rank, and then takes L-BFGS steps on
 the factors A and B of X = ABᵀ, where the norm is (‖A‖² + ‖B‖²)/2. After Hastie, Mazumder, Lee and Zadeh,
 "Matrix completion and low-rank SVD via fast alternating least squares", 2015, and Lee, Liang, Tang and Toh,
-"Accelerating nuclear-norm regularized low-rank matrix optimization through Burer-Monteiro decomposition", 2024.
+"Accelerating nuclear-norm regularized low-rank matrix optimization through Burer-Monteiro
+decomposition", 2024.
 """
 
 from __future__ import annotations
@@ -171,7 +172,7 @@ class _State:
         return left[:, :taken], right[:, :taken]
 
     def _core_steps(self, U: Array, V: Array) -> Work:
-        """Proximal gradient steps on C, for X = UCVᵀ. Returns the last step's length, in units of the weight."""
+        """Proximal gradient steps on C, for X = UCVᵀ. Returns the error left, in units of the weight."""
         core, others = np.zeros((U.shape[1],) * 2), self.point.x[: self.first]
         core[np.diag_indices(len(self.factors.s))] = self.factors.s
         error, inner = 0.0, None

@@ -142,12 +142,11 @@ class _State:
     def _rebalancing(self, moved: float) -> float:
         """The factor for the step. It halves from the start until the two iterates agree well."""
         apart = norm(self.L - self.Z)
-        self._is_falling = self._is_falling and apart * norm(self.v - self.Z) > _AGREEMENT * moved * norm(
-            self.Z
-        )
-        if self._is_falling or apart > 1.5 * moved:
+        primal, dual = apart * norm(self.v - self.Z), moved * norm(self.Z)  # as the relative residuals are
+        self._is_falling = self._is_falling and primal > _AGREEMENT * dual
+        if self._is_falling or (apart > 1.5 * moved and primal > 0.01 * dual):
             return 0.25 if apart > 4.5 * moved else 0.5
-        return 2.0 if apart < 0.3 * moved else 1.0
+        return 2.0 if apart < 0.6 * moved or primal < 0.001 * dual else 1.0
 
 
 def _rough_norm(matrix: Array) -> float:
