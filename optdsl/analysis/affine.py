@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from optdsl.expressions import Call, Expression, Values, Variable, walk
 from optdsl.expressions.arithmetic import Add
 from optdsl.operators import Operator, Selection
 from optdsl.operators.pairs import Embedding, on_pairs
-from optdsl.operators.transforms import as_complex, as_pairs
+from optdsl.operators.transforms import Orthogonal, as_complex, as_pairs
 
 
 class Layout:
@@ -35,7 +35,7 @@ class Layout:
             if variable.is_complex:
                 reader = on_pairs(reader)
             if bases and variable in bases:
-                reader = _operator_of(bases[variable], 0, Values()).T
+                reader = cast(Orthogonal, _operator_of(bases[variable], 0, Values())).T
             self.readers[variable] = reader
             self.slices[variable] = slice(self.size, self.size + reader.shape[1])
             self.size += reader.shape[1]

@@ -25,89 +25,94 @@ _READERS = {"quadratic_of": 3, "bounds_of": 2, "atom_of": 3, "edges_of": 3}  # a
 
 
 @slot
-def quadratic_of(fields: Any, k: int) -> tuple[float, float, float]:
+def quadratic_of(fields: Any, k: Any) -> tuple[float, float, float]:
     """ridge, centre, linear"""
     raise NotImplementedError
 
 
 @slot
-def bounds_of(fields: Any, k: int) -> tuple[float, float]:
+def bounds_of(fields: Any, k: Any) -> tuple[float, float]:
     raise NotImplementedError
 
 
 @slot
-def atom_of(fields: Any, k: int) -> tuple[float, float, float]:
+def atom_of(fields: Any, k: Any) -> tuple[float, float, float]:
     """weight, scale, shift"""
     raise NotImplementedError
 
 
 @slot
-def edges_of(fields: Any, k: int) -> tuple[float, float, float]:
+def edges_of(fields: Any, k: Any) -> tuple[float, float, float]:
     """down, across, scale"""
     raise NotImplementedError
 
 
 @slot
-def pixel_atom_prox(fields: Any, k: int, t: float, step: float) -> float:
+def pixel_atom_prox(fields: Any, k: Any, t: float, step: float) -> float:
     raise NotImplementedError
 
 
 @slot
-def pixel_atom_value(fields: Any, k: int, t: float) -> float:
+def pixel_atom_value(fields: Any, k: Any, t: float) -> float:
     raise NotImplementedError
 
 
 @slot
-def edge_atom_prox(fields: Any, k: int, t: float, step: float) -> float:
+def edge_atom_prox(fields: Any, k: Any, t: float, step: float) -> float:
     raise NotImplementedError
 
 
 @slot
-def edge_atom_value(fields: Any, k: int, t: float) -> float:
+def edge_atom_value(fields: Any, k: Any, t: float) -> float:
     raise NotImplementedError
 
 
 @slot
-def through_atom(fields: Any, k: int, z: float, step: float) -> float:
+def through_atom(fields: Any, k: Any, z: float, step: float) -> float:
     raise NotImplementedError
 
 
 @slot
-def edge_step(fields: Any, k: int, p: float, q: float, step: float) -> tuple[float, float]:
+def edge_step(fields: Any, k: Any, p: float, q: float, step: float) -> tuple[float, float]:
     """The prox of the conjugate of pixel k's edge cost, at the duals p (down) and q (across)."""
     raise NotImplementedError
 
 
 @slot
-def edge_values(fields: Any, k: int, a: float, b: float, p: float, q: float, step: float) -> Any:
+def edge_values(fields: Any, k: Any, a: float, b: float, p: float, q: float, step: float) -> Any:
     """The cost of the differences a and b, and its conjugate at what `edge_step` makes of p and q."""
     raise NotImplementedError
 
 
 @vector_kernel
-def weighted_atom_prox(fields: Any, k: int, z: float, step: float) -> float:
+def reciprocal(number: float) -> Any:
+    return np.float32(1) / number  # a plain 1 would make single precision double
+
+
+@vector_kernel
+def weighted_atom_prox(fields: Any, k: Any, z: float, step: float) -> float:
     weight, scale, shift = atom_of(fields, k)
     moved = shift + pixel_atom_prox(fields, k, scale * (z - shift), step * weight * scale * scale) / scale
     return moved if weight > 0 else z
 
 
 @vector_kernel
-def no_atom_prox(fields: Any, k: int, z: float, step: float) -> float:
+def no_atom_prox(fields: Any, k: Any, z: float, step: float) -> float:
     return z
 
 
 @vector_kernel
-def pixel_step(fields: Any, k: int, x: float, pull: float, firmness: float) -> float:
+def pixel_step(fields: Any, k: Any, x: float, pull: float, firmness: float) -> float:
     """The z that minimises pixel k's cost - pull * z + firmness/2 * (z - x)²."""
     ridge, centre, linear = quadratic_of(fields, k)
     lower, upper = bounds_of(fields, k)
-    step = np.float32(1) / (firmness + ridge)
+    step = reciprocal(firmness + ridge)
     z = through_atom(fields, k, x + step * (pull - linear + ridge * (centre - x)), step)
     return min(max(z, lower), upper)
 
 
 @vector_kernel
-def pixel_value(fields: Any, k: int, x: float) -> float:
+def pixel_value(fields: Any, k: Any, x: float) -> float:
     ridge, centre, linear = quadratic_of(fields, k)
     weight, scale, shift = atom_of(fields, k)
     own = weight * pixel_atom_value(fields, k, scale * (x - shift))
@@ -115,38 +120,38 @@ def pixel_value(fields: Any, k: int, x: float) -> float:
 
 
 @vector_kernel
-def into_ball(squares: float, radius: float) -> float:
+def into_ball(squares: float, radius: float) -> Any:
     """The factor that brings a vector with this sum of squares into the ball."""
     size = math.sqrt(squares)
     return radius / size if size > radius else np.float32(1)
 
 
 @vector_kernel
-def norm_step(fields: Any, k: int, p: float, q: float, step: float) -> tuple[float, float]:
+def norm_step(fields: Any, k: Any, p: float, q: float, step: float) -> tuple[float, float]:
     factor = into_ball(p * p + q * q, edges_of(fields, k)[0])
     return factor * p, factor * q
 
 
 @vector_kernel
-def norm_values(fields: Any, k: int, a: float, b: float, p: float, q: float, step: float) -> Any:
+def norm_values(fields: Any, k: Any, a: float, b: float, p: float, q: float, step: float) -> Any:
     return edges_of(fields, k)[0] * math.sqrt(a * a + b * b), 0.0
 
 
 @vector_kernel
-def cone_step(fields: Any, k: int, p: float, q: float, step: float) -> tuple[float, float]:
+def cone_step(fields: Any, k: Any, p: float, q: float, step: float) -> tuple[float, float]:
     """For an even atom of degree 1, whose conjugate is the indicator of an interval."""
     down, across, _ = edges_of(fields, k)
     return min(max(p, -down), down), min(max(q, -across), across)
 
 
 @vector_kernel
-def cone_values(fields: Any, k: int, a: float, b: float, p: float, q: float, step: float) -> Any:
+def cone_values(fields: Any, k: Any, a: float, b: float, p: float, q: float, step: float) -> Any:
     down, across, _ = edges_of(fields, k)
     return down * abs(a) + across * abs(b), 0.0
 
 
 @vector_kernel
-def moreau_step(fields: Any, k: int, p: float, q: float, step: float) -> tuple[float, float]:
+def moreau_step(fields: Any, k: Any, p: float, q: float, step: float) -> tuple[float, float]:
     down, across, scale = edges_of(fields, k)
     rate = scale / step
     return (
@@ -156,7 +161,7 @@ def moreau_step(fields: Any, k: int, p: float, q: float, step: float) -> tuple[f
 
 
 @vector_kernel
-def moreau_values(fields: Any, k: int, a: float, b: float, p: float, q: float, step: float) -> Any:
+def moreau_values(fields: Any, k: Any, a: float, b: float, p: float, q: float, step: float) -> Any:
     """The new duals are slopes of the cost at what the prox took from the old, which gives the conjugate."""
     down, across, scale = edges_of(fields, k)
     new_p, new_q = moreau_step(fields, k, p, q, step)
@@ -185,7 +190,8 @@ class Fused:
         varying = tuple(not is_scalar(field) for field in self._fields)
         steps = (cone_step, cone_values) if is_cone else (moreau_step, moreau_values)
         step, values = steps if edges.atom else (norm_step, norm_values)
-        self.bindings = _generated(varying, *(atom and type(atom) for atom in atoms), sign) | {
+        kinds: list[Any] = [atom and type(atom) for atom in atoms]
+        self.bindings = _generated(varying, kinds[0], kinds[1], sign) | {
             through_atom: weighted_atom_prox if cost else no_atom_prox,
             edge_step: step,
             edge_values: values,
@@ -193,7 +199,8 @@ class Fused:
 
     def fields(self, dtype: Any) -> tuple[Array, ...]:
         return tuple(
-            dtype(field) if is_scalar(field) else np.require(field, dtype, "CW") for field in self._fields
+            dtype(field) if is_scalar(field) else np.require(field, dtype, ["C", "W"])
+            for field in self._fields
         )
 
     def magnitudes(self) -> list[float]:

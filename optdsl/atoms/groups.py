@@ -94,12 +94,12 @@ class Lines(Groups):
         return math.prod(size for k, size in enumerate(self.shape) if k not in self.axes)
 
     @cached_property
-    def members(self) -> Array:  # type: ignore[override]
+    def members(self) -> Array:
         order = [*(k for k in range(len(self.shape)) if k not in self.axes), *self.axes]
         return np.arange(math.prod(self.shape)).reshape(self.shape).transpose(order).reshape(-1)
 
     @cached_property
-    def starts(self) -> Array:  # type: ignore[override]
+    def starts(self) -> Array:
         return math.prod(self.shape[k] for k in self.axes) * np.arange(len(self) + 1)
 
 

@@ -100,7 +100,7 @@ def _difference_of_slices(call: Call) -> Expression | None:
 
 def _cut(indexed: Any) -> dict[int, range] | None:
     """What is kept of each axis that is not kept whole, if the key is all slices."""
-    items = [getattr(item, "value", None) for item in indexed.settings["key"].args]
+    items: list[Any] = [getattr(item, "value", None) for item in indexed.settings["key"].args]
     if not all(isinstance(item, slice) for item in items):
         return None
     pairs = enumerate(zip(indexed.operands[0].shape, items, strict=False))

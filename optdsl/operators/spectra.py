@@ -92,7 +92,7 @@ class Spectrum:
         on_pairs = host.on_pairs or guest.on_pairs
         return replace(host, values=host.values + values, exact=exact, on_pairs=on_pairs, periodic=periodic)
 
-    def times(self, factor: float) -> Spectrum:
+    def times(self, factor: Array) -> Spectrum:
         periodic = None if self.periodic is None else factor * self.periodic
         return replace(self, values=factor * self.values, periodic=periodic)
 

@@ -151,7 +151,8 @@ class Convolution(Operator):
         return filtered(y.reshape(self.grid), self._adjoint_gains, self.axes).reshape(-1)
 
     def columns(self, index: Array) -> Matrix:
-        taps, places = np.nonzero(self.kernel), [at[:, None] for at in np.unravel_index(index, self.grid)]
+        taps = np.nonzero(self.kernel)
+        places = [np.reshape(at, (-1, 1)) for at in np.unravel_index(index, self.grid)]
         for axis in self.axes:
             places[axis] = places[axis] + taps[axis] - self.kernel.shape[axis] // 2
         rows = np.ravel_multi_index(tuple(places), self.grid, mode="wrap").reshape(-1)

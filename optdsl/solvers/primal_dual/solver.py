@@ -57,7 +57,7 @@ class PrimalDual(Solver):
         self.precision = self.choose("precision", "mixed" if is_large else "double", why)
         if picture.smooth.losses:
             self.explain("outer steps", "accelerated gradient", f"for the loss of: {design}")
-            self.seconds = 200 * (2 * design.cost / SPARSE_RATE + 2e-8 * size + OVERHEAD)
+            self.seconds = 100 * (2 * design.cost / SPARSE_RATE + 2e-8 * size + OVERHEAD)
         else:
             self.seconds = (500 if picture.modulus else 3000) * size / _PIXEL_RATE + 20 * OVERHEAD
         self.bytes = 8 * size * (16 if picture.smooth.losses else 7)
@@ -117,8 +117,8 @@ class PrimalDual(Solver):
             yield Step(done, x, verdict)
             if done:
                 self._rebalance(_BALANCE_IF_STRONG if picture.modulus else _BALANCE)
-                # Chambolle and Pock's own schedule is as fast as τ may shrink.
-                self.tau = max(self.tau, (2 / picture.modulus if picture.modulus else reach) / done)
+                # τ shrinks no faster than 1 / k, as in the accelerated form.
+                self.tau = max(self.tau, (1 / picture.modulus if picture.modulus else reach) / done)
             best, idle = (verdict.gap, 0) if verdict.gap < 0.9 * best else (best, idle + 1)
             if iterate.x.dtype != float:
                 noise = certifier.noise(_SINGLE_EPSILON * max(abs(low), abs(high)))
