@@ -24,6 +24,7 @@ from optdsl.running import analyse, make_request, placed, run, thread_limit
 from optdsl.solvers import Driver
 from optdsl.status import Progress
 from optdsl.workflow.paths import Path, Walk
+from optdsl.workflow.resolving import Resolver
 from optdsl.workflow.validation import Stability, Study, bootstrap, cross_validate
 from optdsl.workflow.varying import Varied, find_parameter
 
@@ -77,10 +78,28 @@ class Problem:
         """Solve on the data as it is now; docs/solvers.md and docs/clusters.md describe the arguments."""
         started = time.perf_counter()
         request = make_request(solver, tol, max_iter, time_limit, threads, seed, options)
+        is_plain = callback is None and not progress and time_limit is None
+        if is_plain and (result := self._solve_again(start, request, started)):
+            return result
         with placed(self.model, request, cluster), thread_limit(self.model, request):
             plan = make_plan(analyse(self.model, Values(seed=request.seed)), request)
             driver = Driver if checkpoint is None else partial(CheckpointedDriver, checkpoint)
             return run(plan, start, driver(request, started, callback, progress))
+
+    def _solve_again(self, start: Any, request: Request, started: float) -> Result | None:
+        """The resolver is taken out while in use, so that no two threads share it."""
+        if not isinstance(start, Result) or start.model is not self.model:
+            return None
+        resolver = vars(self).pop("_resolver", None)
+        with thread_limit(self.model, request, blas=1):
+            if resolver is None or not resolver.is_current(request):
+                resolver = Resolver.of(self.model, request, start)
+            result = resolver and resolver.solve(started)
+        self._resolver = resolver
+        return result
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_resolver"}
 
     def path(
         self,

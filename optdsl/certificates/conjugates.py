@@ -91,7 +91,7 @@ class PenaltyDual:
     @cached_property
     def _idle_pulls(self) -> tuple[Array, Array]:
         """The pulls under which an entry at zero has no gap, however they are shrunk."""
-        low, high = self.penalty.entry_slopes(np.zeros(self.penalty.size))
+        low, high = self.penalty.entry_slopes(np.zeros(1))
         return np.where((low <= 0) & (high >= 0), low, math.inf), high
 
     def fit(self, x: Array, v: Array, at_most: float = 1.0) -> Fit:

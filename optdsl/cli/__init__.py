@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
@@ -33,7 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         from optdsl.cli import commands
 
-        with redirect_stdout(sys.stderr):  # only `show` reaches standard output
+        with redirect_stdout(sys.stderr), warnings.catch_warnings():  # only `show` reaches standard output
+            warnings.showwarning = lambda message, *place, **more: print(f"warning: {message}")
             return int(getattr(commands, arguments.command)(arguments, show))
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

@@ -13,7 +13,15 @@ import numpy as np
 import polars as pl
 
 from optdsl.data.contents import require
-from optdsl.data.layout import Layout, aligned_to_tabs, few_rows, find_layout, head, sniff_separator
+from optdsl.data.layout import (
+    Layout,
+    aligned_to_tabs,
+    check_commas,
+    few_rows,
+    find_layout,
+    head,
+    sniff_separator,
+)
 from optdsl.data.numerals import EITHER_WAY, decimal_marks, is_number, parse_columns
 from optdsl.data.table import Table
 from optdsl.errors import DataError
@@ -41,6 +49,7 @@ def read_table(text: bytes, source: str) -> Table | np.ndarray:
     layout = find_layout(head(text), separator, source)
     if layout.names is None:
         layout = replace(layout, names=_names_in_comment(start, separator, len(layout.rows[0])))
+    check_commas(sample, layout, separator, source)
     return _build(text, separator, layout, source)
 
 

@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
+from warnings import warn
 
 from optdsl.data.numerals import MISSING, is_number
 from optdsl.errors import DataError
@@ -20,6 +21,10 @@ _QUOTED = re.compile(r'"[^"]*"')
 _WORD = re.compile(r'"(?:[^"]|"")*"|\S+')
 _PHRASE = re.compile(r"\S+(?: \S+)*")
 _INDEX_NAME = re.compile(r"|Unnamed: 0(\.\d+)?")
+
+
+class AmbiguousData(UserWarning):
+    """A file that has two sound readings, of which the usual one was taken."""
 
 
 @dataclass(frozen=True)
@@ -77,8 +82,36 @@ def _is_incidental(separator: str, lines: list[str]) -> bool:
     if len(column) < len(body):
         return False
     if len(column) < len(lines):
-        return "," not in lines[-len(column) - 1]
-    return any(re.search(r"-0,|,0[0-9]|^[^,]*$", line) for line in column)
+        fractions = [line.strip().partition(",")[2] for line in column if "," in line]
+        # Fractions are padded to one width, or else end in no zero.
+        are_integers = len(set(map(len, fractions))) > 1 and any(f[1:].endswith("0") for f in fractions)
+        return "," not in lines[-len(column) - 1] and (_shows_decimals(column) or not are_integers)
+    return _shows_decimals(column)
+
+
+def _shows_decimals(lines: list[str]) -> bool:
+    return any(re.search(r"-0,|,0[0-9]|^[^,]*$", line) for line in lines)
+
+
+def check_commas(sample: str, layout: Layout, separator: str | None, source: str) -> None:
+    """Rows such as 1,5 are one decimal or two integers. Say so where the lines above leave it open."""
+    lines = sample.split("\n")
+    body = [line.strip() for line in lines[layout.first_line :] if line.strip()]
+    if not all(re.fullmatch(r"-?[0-9]+(,[0-9]+)?", line) for line in body) or "," not in "".join(body):
+        return
+    cause = f"{source}: a row such as {next(line for line in body if ',' in line)} may be one number with a decimal comma, or two integers"
+    remedy = "put a header right above the rows: one name with no comma for one column, or a,b for two"
+    above = [line.strip() for line in lines[: layout.first_line]]
+    name = next((line for line in reversed(above) if line), "")
+    if separator == "," and layout.names is None:
+        warn(f"{cause}. It is read as two; {remedy}", AmbiguousData, stacklevel=2)
+    elif separator == "," and (", " in name or not all("," in line for line in body)):
+        raise DataError(f"{cause}, and {name!r} one name or two", remedy)
+    elif separator is None and name[:1] not in ("", '"') and not _shows_decimals(body):
+        if not lines[layout.first_line].strip() or name.endswith(":") or len(name.split()) > 3:
+            raise DataError(f"{cause}, and {name!r} a name or a title", remedy)
+        if " " in name:
+            warn(f"{cause}. It is read as one, named {name!r}; {remedy}", AmbiguousData, stacklevel=2)
 
 
 def aligned_to_tabs(text: bytes, sample: str) -> bytes:
@@ -109,9 +142,26 @@ def find_layout(sample: str, separator: str | None, source: str) -> Layout:
     after_gap = [False] + [below - above > 1 for above, below in pairwise(lines)]
 
     header = _find_header(rows, after_gap, numeric, width)
+    if (
+        header is not None
+        and width <= 2
+        and numeric
+        and _is_narrow_header(rows[header + 1 :], numeric, width)
+    ):
+        # In so narrow a table a title is as wide as a header, and only its blanks tell it from one.
+        if " " not in rows[header][0] and (separator is not None or width == 1):
+            cause = f"{source}, line {lines[header + 1]}: {rows[header + 1][0]!r} may be a header under a title, or a stray cell"
+            raise DataError(cause, "put an empty line under the title, or correct the row")
+        header += 1
     if header is not None and header + 1 == len(rows):
         raise DataError(f"{source} has a header and no rows", "save or export it again, with its data")
-    if header is None or _is_title(rows[header:], after_gap[header + 1], width, separator is None):
+    # R would quote the labels of its rows, so a lone cell above bare pairs of integers is a title.
+    are_pairs = separator == "," and width == 2 and '"' not in sample and all(map(str.isdigit, rows[-1]))
+    if (
+        header is None
+        or (are_pairs and len(rows[header]) == 1)
+        or _is_title(rows[header:], after_gap[header + 1], width, separator is None)
+    ):
         titles = 0 if header is None else header + 1
         if titles:
             titles += len(list(takewhile(lambda row: _is_note(row, width), rows[titles:-1])))
@@ -157,6 +207,13 @@ def _find_header(rows: list[list[str]], after_gap: list[bool], numeric: list[int
         return min(_reach(rows[at]), width), _reach(rows[at]) == width, _filled(rows[at])
 
     return max((at for at in range(above) if any(map(_is_word, rows[at]))), key=fullness, default=None)
+
+
+def _is_narrow_header(rows: list[list[str]], numeric: list[int], width: int) -> bool:
+    """Whether the first of `rows` is a full row of words, with no digit to start one, above data."""
+    is_full = len(rows) > 1 and _filled(rows[0]) == _reach(rows[0]) == width
+    names = is_full and _has_only_words(rows[0], numeric) and not any(c[0].isdigit() for c in rows[0][:width])
+    return names and _is_data(rows[1], numeric, width)
 
 
 def _is_title(rows: list[list[str]], before_gap: bool, width: int, is_aligned: bool) -> bool:

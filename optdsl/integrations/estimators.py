@@ -98,7 +98,12 @@ class _Estimator(BaseEstimator):
 
     def _problem(self, X: Array, y: Array, data: Mapping[str, Any]) -> Problem:
         given = {name: value for name, value in self._params.items() if value is not None}
-        if not {"X", "y"} <= language.inputs(self.text).keys():
+        known = language.inputs(self.text)
+        for name in (given.keys() | data.keys()) - known.keys():
+            raise TypeError(
+                f"the model does not use {name}; {did_you_mean(name, known) or 'write it into the text'}"
+            )
+        if not {"X", "y"} <= known.keys():
             raise ModelError(
                 "an estimator's model is over the data X and y", "name the features X, and the response y"
             )

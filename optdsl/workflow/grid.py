@@ -65,7 +65,7 @@ def _by_search(varied: Varied, solve: Solve, present: float) -> float | None:
     """For a penalty with kinks that does not split by entries: solves, a decade apart and then closer."""
     form, other = varied.at(present).form, varied.at(2 * present).form
     penalties = [
-        term.argument.operator(form.layout)
+        (term, term.argument.operator(form.layout))
         for term, twin in zip(form.objective.terms, other.objective.terms, strict=False)
         if not term.atom.smooth and equals(term.argument.offset, 0) and _differ(term, twin)
     ]
@@ -76,7 +76,7 @@ def _by_search(varied: Varied, solve: Solve, present: float) -> float | None:
     def size(value: float) -> float:
         if value not in sizes:
             x = starting_point(form, solve(value))
-            sizes[value] = max(float(np.abs(penalty.apply(x)).max(initial=0)) for penalty in penalties)
+            sizes[value] = max(_size(term, operator.apply(x)) for term, operator in penalties)
         return sizes[value]
 
     # Some solvers leave zeros inexact, so a size is judged beside that under a far weaker penalty.
@@ -90,6 +90,13 @@ def _by_search(varied: Varied, solve: Solve, present: float) -> float | None:
         if size(high) <= least:
             return _threshold(lambda value: size(value) > least, high / 10, high, 6)
     return None
+
+
+def _size(term: Term, argument: Array) -> float:
+    """A seminorm such as tv is zero where its argument is not."""
+    return float(
+        np.abs(term.atom.value(argument.reshape(term.shape)) if term.shape else argument).max(initial=0)
+    )
 
 
 def _differ(term: Term, twin: Term) -> bool:

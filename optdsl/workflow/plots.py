@@ -137,7 +137,7 @@ def _bars(name: str, value: Array, labels: tuple[Any, ...], axes: Any) -> None:
     )
     axes.axvline(0, color="black", linewidth=0.6)
     axes.tick_params(axis="y", labelsize=8)
-    shown = f"; the {_BARS} largest" * (np.count_nonzero(entries) > _BARS)
+    shown = f"; the {_BARS} largest" * bool(np.count_nonzero(entries) > _BARS)
     axes.set_title(f"{name}: {np.count_nonzero(entries):,} of {value.size:,} nonzero{shown}")
 
 
@@ -225,7 +225,7 @@ def _validation(study: Study, axes: Any) -> None:
     mean, error = np.where(np.isfinite(study.mean), study.mean, np.nan)[order], study.standard_error[order]
     axes.fill_between(places[order], mean - error, mean + error, alpha=0.2, linewidth=0)
     axes.plot(places[order], mean, marker=".", markersize=4)
-    axes.legend(handles=_mark_choices(study, axes), fontsize=9, edgecolor="none")
+    axes.legend(handles=_mark_choices(study, axes), fontsize=9, edgecolor="none", framealpha=1)
     axes.set(ylabel="held-out score ± standard error", title=f"{len(study.folds)}-fold cross-validation")
 
 

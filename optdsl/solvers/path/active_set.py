@@ -20,6 +20,8 @@ _ALWAYS_PAYS = 700
 class Pivoted(WorkingSet):
     """Exact for a quadratic loss. For another, an old Hessian serves until it costs more than a new one."""
 
+    only_grows = True
+
     @staticmethod
     def takes(composite: Composite) -> bool:
         penalty = composite.penalty
@@ -36,11 +38,11 @@ class Pivoted(WorkingSet):
         self._hessian = np.empty((0, 0))
         self._factor = (self._hessian, self.index, self.index, np.zeros(2, np.intp))
         self._anchor = start  # where a quadratic loss's gradient is known
-        self._slopes = np.empty(0)  # that gradient, on the working set
+        self._known = np.empty((2, 2, 0))  # x and that gradient on the working set, at the last two solutions
         self._wasted, self._scale = 0.0, 1.0
         self._last: tuple[Array, Array, Array] | None = None
 
-    def hold(self, wanted: Array, penalty: Separable, last: Point) -> bool:
+    def hold(self, wanted: Array, penalty: Separable) -> bool:
         new, old = np.flatnonzero(wanted & ~self.held), len(self.index)
         if not len(new):
             return True
@@ -48,20 +50,31 @@ class Pivoted(WorkingSet):
         if len(index) > _LARGEST:
             return False
         columns.select(index)
+        if not columns.has_factor and len(index) < columns.width:
+            # Columns too many to copy are read where they lie, which pays only if it is done once.
+            return columns.width <= _LARGEST and self.hold(np.ones_like(wanted), penalty)
         if len(index) > _ALWAYS_PAYS and len(index) ** 2 > 4 * columns.stored:
             return False
         self._make_room(len(index))
-        self.index, self.held = index, self.held | wanted
+        self.index, self.held, self._last = index, self.held | wanted, None
         self._ridge = np.concatenate([self._ridge, spread(take(penalty.ridge, new), len(new))])
         self._fill(old)
         if self.smooth.is_quadratic:
-            self._slopes = np.concatenate([self._slopes, self._anchor.gradient[new]])
+            moves, added = self._known[:, 0] - self._anchor.x[index[:old]], np.empty((2, 2, len(new)))
+            added[:, 0] = self._anchor.x[new]
+            added[:, 1] = self._anchor.gradient[new] + moves @ self._hessian[old : len(index), :old].T
+            self._known = np.concatenate([self._known, added], axis=2)
         return True
 
     def _make_room(self, size: int) -> None:
         if size <= (old := len(self._hessian)):
             return
-        room = min(max(3 * size, 600), max(self.columns.width, size), _LARGEST) // 16 * 16 + 24
+        room = (
+            min(max(2 * size, min(2 * self.columns.height, 2000)), max(self.columns.width, size), _LARGEST)
+            // 16
+            * 16
+            + 24
+        )
         r, order, place, counts = self._factor
         used, count = len(self.index), counts[0]
         hessian, wider = np.empty((room, room)), np.empty((room, room))
@@ -126,8 +139,11 @@ class Pivoted(WorkingSet):
             if self._refresh_seconds() > 5 * self._step_seconds():
                 return super().solve(penalty, x, tol)
             self._refresh(local.ridge, None)
-        z = self._anchor.x[self.index]
-        return self.point_at(x, self._minimise(local, z, self._slopes, x[self.index], 1.0)[0])
+        older, last = self._known
+        z, slopes = last + self.stretch * (last - older)
+        new, bent = self._minimise(local, z, slopes, x[self.index], 1.0)
+        self._known = np.array([last, (new, slopes + bent - self._ridge * (new - z))])
+        return self.point_at(x, new)
 
     def propose(self, local: Separable, point: Point, slopes: Array, progress: float, needed: float) -> Array:
         z, is_quadratic = point.x[self.index], self.smooth.is_quadratic

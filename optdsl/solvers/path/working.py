@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 
 import numpy as np
 
-from optdsl.analysis import Composite, Point, Separable
+from optdsl.analysis import Composite, Point, Separable, Smooth
 from optdsl.arrays import Array, spread
 from optdsl.certificates.conjugates import PenaltyDual, loss_gap
 from optdsl.solvers.cd.columns import Columns
@@ -19,15 +20,29 @@ _SWEEPS = 500
 _MOST_ELIMINATED = 12
 
 
+class Deferred(Point):
+    """A point whose u can wait, to be taken in one product with those of others."""
+
+    def __init__(self, smooth: Smooth, x: Array) -> None:
+        self.smooth, self.x = smooth, x
+
+    @cached_property
+    def u(self) -> Array:
+        return self.smooth.design.apply(self.x)
+
+
 class WorkingSet:
     """`held` marks the penalty's blocks that may move, and `index` lists their entries."""
+
+    only_grows = False
+    stretch = 0.0  # the next start lies beyond the last solution by this many times the last step
 
     def __init__(self, composite: Composite, columns: Columns) -> None:
         self.smooth, self.constant, self.columns = composite.smooth, composite.constant, columns
         self.held, self.index = np.zeros(len(composite.penalty.blocks), dtype=bool), np.empty(0, np.intp)
         self.iterations = 0
 
-    def hold(self, wanted: Array, penalty: Separable, last: Point) -> bool:
+    def hold(self, wanted: Array, penalty: Separable) -> bool:
         """Make the working set cover the blocks in the mask `wanted`. False if they are too many."""
         raise NotImplementedError
 
@@ -66,6 +81,8 @@ class WorkingSet:
         else:
             x = x.copy()
             x[self.index] = z
+        if len(z) == len(x) and self.smooth.is_quadratic and self.only_grows:
+            return Deferred(self.smooth, x)
         is_covered = len(z) and np.count_nonzero(z) == np.count_nonzero(x)
         return Point(self.smooth, x, self.columns.apply(z) if is_covered else None)
 
@@ -91,7 +108,7 @@ class Swept(WorkingSet):
         self._curvatures = self.smooth.curvatures(np.zeros(self.smooth.height))
         self._allows_single = True
 
-    def hold(self, wanted: Array, penalty: Separable, last: Point) -> bool:
+    def hold(self, wanted: Array, penalty: Separable) -> bool:
         index, free = penalty.blocks.chosen(np.flatnonzero(wanted)).members, penalty.is_free
         self._size = len(index)
         if 0 < (count := np.count_nonzero(free[index])) <= _MOST_ELIMINATED:

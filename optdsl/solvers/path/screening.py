@@ -1,0 +1,100 @@
+"""An estimate of the whole gradient along a path, good enough to tell which entries want to move."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from optdsl import threads
+from optdsl.analysis import Composite, Point
+from optdsl.arrays import Array, norm
+from optdsl.codegen import prefetch, vector_kernel
+from optdsl.solvers.cd.sketch import Sketch
+
+_SKETCHED_FROM = 2**19  # entries of the design
+_POOL = 0.2  # the share of the resting entries, nearest to moving, that are measured at every value
+_POOLED_FROM = 1000  # resting entries
+_REACH = 0.2  # how far the param's logarithm may move before all are measured again
+_THREAD_SHARE = 2**20  # entries
+
+
+@vector_kernel
+def chosen_dots(lines: Array, chosen: Array, y: Array, out: Array) -> None:
+    for k in range(len(chosen)):
+        ahead = chosen[min(k + 2, len(chosen) - 1)] * lines.shape[1]
+        for line in range(min(len(y) // 32, 32)):
+            prefetch(lines, ahead + 32 * line)
+        j, total = chosen[k], np.float32(0)
+        for i in range(len(y)):
+            total += np.float32(lines[j, i]) * y[i]
+        out[k] = total
+
+
+class Screen:
+    """On a large dense design it reads a sketch, and mostly just a pool of the entries. Nothing rests on it."""
+
+    def __init__(self, composite: Composite, start: Point) -> None:
+        design, blocks = composite.smooth.design, composite.penalty.blocks
+        is_large = design.is_dense and design.cost >= _SKETCHED_FROM
+        is_coupled = any(loss.is_coupled for loss in composite.smooth.losses)
+        self.sketch = Sketch.of(design) if is_large and not is_coupled else None
+        self._blocks = blocks if composite.penalty.group_costs else None
+        self._blur = 1.3 * self._by_block(self.sketch.units) if self.sketch else 0.0
+        self.gradient = self._expected = self._older = start.gradient
+        self._position = self._measured_at = math.nan
+        self._pool: Array = None
+        self.surprise = 0.0  # the usual error of a predicted entry
+
+    def _by_block(self, entries: Array) -> Array:
+        blocks = self._blocks
+        return np.abs(entries) if blocks is None else np.sqrt(blocks.sums(entries[blocks.members] ** 2))
+
+    def predict(self, position: float, stretch: float) -> None:
+        last, pool, self._ratio = self.gradient, self._pool, position / self._position
+        if not stretch:
+            self._pool = None
+        elif pool is None:
+            self.gradient = last + stretch * (last - self._older)
+        else:
+            self.gradient = self._ratio * last
+            self.gradient[pool] = last[pool] + stretch * (last[pool] - self._older[pool])
+        self._older, self._expected, self._position = last, self.gradient, position
+
+    def measure(self, point: Point, pressures: Array, settled: Array) -> Array:
+        """Bounds on the blocks' pressures, which were `pressures`. The `settled` blocks need none."""
+        before, pool, sketch = self.gradient, self._pool, self.sketch
+        if sketch is None:
+            self.gradient = point.gradient
+        elif pool is not None and abs(math.log(self._position / self._measured_at)) <= _REACH:
+            self.gradient = before.copy()
+            self.gradient[pool] = _pooled(sketch, pool, point.dual)
+        else:
+            self.gradient, self._measured_at = sketch.adjoint(point.dual), self._position
+            self._choose_pool(pressures, settled)
+        change = self.gradient - before
+        errors = (self.gradient - self._expected)[slice(None) if pool is None else pool]
+        self.surprise = norm(errors) / math.sqrt(len(errors))
+        return pressures + self._by_block(change) + self.blur(point)
+
+    def blur(self, point: Point) -> Array:
+        """The sketch's own error in each block's pressure."""
+        return self._blur * norm(point.dual)
+
+    def _choose_pool(self, pressures: Array, settled: Array) -> None:
+        if self._pool is not None:  # the others have no history, and are taken to scale with the param
+            older = self.gradient / self._ratio
+            older[self._pool] = self._older[self._pool]
+            self._older = older
+        resting, self._pool = np.flatnonzero(~settled), None
+        if self._blocks is None and len(resting) >= _POOLED_FROM:
+            count = int(_POOL * len(resting))
+            self._pool = np.sort(resting[np.argpartition(pressures[resting], -count)[-count:]])
+
+
+def _pooled(sketch: Sketch, pool: Array, dual: Array) -> Array:
+    size = np.abs(dual).max() or 1.0
+    y, out = (dual / size).astype(np.float32), np.empty(len(pool))
+    parts = threads.shares(len(pool), len(pool) * len(y), _THREAD_SHARE)
+    threads.in_parallel(chosen_dots, [(sketch.lines, pool[a:b], y, out[a:b]) for a, b in parts])
+    return size * sketch.units[pool] * out
