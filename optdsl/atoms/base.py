@@ -238,6 +238,10 @@ class Coupled(Atom):
         """
         raise NotImplementedError
 
+    def far_point(self, direction: Array, blur: float) -> Array:
+        """An operand far along a direction, in which entries that differ by less than `blur` are tied."""
+        raise NotImplementedError
+
     def far_slope(self, direction: Array) -> tuple[float, bool]:
         """The slope far along a direction, and whether it is only approached. Infinite if unknown."""
         return (math.inf if direction.any() else 0.0), False

@@ -81,6 +81,10 @@ class Cox(Coupled):
         lowest = np.minimum.accumulate(shift[order])[last[events]]
         return bool(np.all(RiskSets(self.schedule, t).means(shift) - lowest <= 0.5))
 
+    def far_point(self, direction: Array, blur: float) -> Array:
+        values, places = np.unique(direction, return_inverse=True)
+        return 1e4 * np.cumsum(np.diff(values, prepend=values[0]) > blur)[places]
+
     def far_slope(self, direction: Array) -> tuple[float, bool]:
         order, last, events = self.schedule[:3]
         scores = direction[order]

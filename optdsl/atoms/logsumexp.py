@@ -120,6 +120,10 @@ class Lines(Coupled):
             return math.inf
         return np.sum(x_log_x(lines)) - np.sum(x_log_x(sums))
 
+    def far_point(self, direction: Array, blur: float) -> Array:
+        lines = self.lines(direction)
+        return self.flat(-1e4 * (lines < lines.max(axis=1, keepdims=True) - blur))
+
     def far_slope(self, direction: Array) -> tuple[float, bool]:
         lines = self.lines(direction)
         highest = lines.max(axis=1)

@@ -10,6 +10,7 @@ from optdsl.arrays import Array, spread, times
 from optdsl.certificates.conjugates import PenaltyDual
 from optdsl.certificates.repair import is_affordable, newton_step
 from optdsl.certificates.rounding import term_sizes
+from optdsl.operators import Selection
 
 _STILL = 1e-10  # a row that moves by less than this share of its terms does not move
 
@@ -25,12 +26,11 @@ def find_ray(composite: Composite, guesses: list[Array], random: np.random.Gener
         if _falls(composite, dual, direction, random):
             return direction
         # Newton's direction only tends to a ray. Make the rows that hardly move stand still.
-        moves, index = np.abs(design.apply(direction)), np.flatnonzero(direction)
-        still = moves < 1e-2 * moves.max(initial=0)
-        if np.any(still) and is_affordable(design, len(index)):
-            held, before = Curvatures(1.0 * still, []), np.abs(direction)
+        held, index = _held(composite.smooth, design.apply(direction)), np.flatnonzero(direction)
+        if (np.any(held.diagonal) or held.coupled) and is_affordable(design, len(index)):
+            before = np.abs(direction)
             for _ in range(2):
-                pull = design.adjoint(still * design.apply(direction))[index]
+                pull = design.adjoint(held.apply(design.apply(direction)))[index]
                 direction -= newton_step(design, index, held, pull).step
             direction = pruned(direction, before, design.column_norms)
             if _falls(composite, dual, allowed(dual, direction), random):
@@ -46,6 +46,18 @@ def pruned(direction: Array, before: Array, column_norms: Array) -> Array:
 
 def allowed(dual: PenaltyDual, direction: Array) -> Array:
     return np.where(np.isfinite(np.where(direction > 0, dual.high, dual.low)), direction, 0.0)
+
+
+def _held(smooth: Smooth, move: Array) -> Curvatures:
+    """A curvature on the rows that hardly move; and in a coupled loss, between those that move alike."""
+    still, far = np.abs(move) < 1e-2 * np.abs(move).max(initial=0), []
+    for loss in smooth.losses:
+        if loss.is_coupled and loss.atom.offers("far_point"):
+            t, rows = loss.scale * move[loss.rows], np.arange(smooth.height)[loss.rows]
+            factor, hessian = loss.atom.hessian(loss.atom.far_point(t, 1e-2 * np.ptp(t)))
+            far.append((factor, hessian, Selection(smooth.height, rows, loss.scale)))
+            still[rows] = False
+    return Curvatures(1.0 * still, far)
 
 
 def _falls(composite: Composite, dual: PenaltyDual, direction: Array, random: np.random.Generator) -> bool:

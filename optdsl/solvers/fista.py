@@ -99,6 +99,9 @@ class Fista(Solver):
                 recent.clear()
             if self.method == "bb":
                 recent.append(self._objective(point, strength))
+            if iteration >= 256 and iteration.bit_count() == 1 and self.scales and not smooth.is_quadratic:
+                self.metric, momentum = self._metric(point), 1.0  # the curvature has moved on since the start
+                self.step = self.fixed_step or 1.0
             is_last = iteration == self.request.max_iter
             if iteration % _CHECK_EVERY and iteration > 2 and length and not is_last:
                 yield Step(iteration)

@@ -32,8 +32,22 @@ def inside_domain(composite: Composite, x: Array) -> Array:
             return x
         for margin in _MARGINS:
             if from_start.is_inside(point := from_start.reduced(point, margin)):
-                return point
+                return _shrunk(composite, point, from_start.is_inside)
     return x
+
+
+def _shrunk(composite: Composite, x: Array, is_inside: Callable[[Array], bool]) -> Array:
+    """The margin's size is arbitrary, so x is drawn towards zero for as long as that helps."""
+    if composite.loose or composite.budgets:
+        return x
+    objective = Objective(composite)
+    local = objective.at(x)
+    for _ in range(40):
+        nearer = objective.at(composite.penalty.clip(local.x / 4))
+        if not (nearer.value < local.value and is_inside(nearer.x)):
+            break
+        local = nearer
+    return local.x
 
 
 def _floors(composite: Composite) -> list[tuple[Expression, Array]]:

@@ -174,6 +174,8 @@ PARTLY = {"A": np.c_[A[:, :5], (y > 0) & (labels == 0) & (DATA["event"] == 0)]}
 )
 def test_separable_classes_are_unbounded(text, changes, solver):
     assert parse(text, **changes).solve(solver, time_limit=5).status == "unbounded"
+    mixed = changes.get("A", A) @ np.random.default_rng(1).standard_normal((6, 6))  # no column shows the ray
+    assert parse(text, **changes | {"A": mixed}).solve(solver, time_limit=5).status == "unbounded"
 
 
 @pytest.mark.parametrize(
