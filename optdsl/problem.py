@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from html import escape
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from optdsl import language
+from optdsl import language, sessions
 from optdsl.analysis import Composite
 from optdsl.arrays import Array
 from optdsl.checkpoints import CheckpointedDriver
@@ -20,8 +21,8 @@ from optdsl.errors import ModelError
 from optdsl.expressions import Constraint, Model, Parameter, Values, Variable, as_expression
 from optdsl.planning import Plan, make_plan
 from optdsl.result import Result
-from optdsl.running import analyse, make_request, placed, run, thread_limit
-from optdsl.solvers import Driver
+from optdsl.running import analyse, has_shards, make_request, placed, run, thread_limit
+from optdsl.solvers import Driver, Request
 from optdsl.status import Progress
 from optdsl.workflow.paths import Path, Walk
 from optdsl.workflow.resolving import Resolver
@@ -114,9 +115,9 @@ class Problem:
         **settings: Any,
     ) -> Path:
         """A Result at each value of `param`, with the settings of `solve`; see docs/workflow.md."""
-        walk = self._walk(param, settings)
-        walk.callback, walk.progress = callback, progress
-        return walk.path(walk.grid(values, count, ratio), start)
+        with self._walk(param, **settings) as walk:
+            walk.callback, walk.progress = callback, progress
+            return walk.path(walk.grid(values, count, ratio), start)
 
     def cross_validate(
         self,
@@ -133,8 +134,8 @@ class Problem:
         **settings: Any,
     ) -> Study:
         """Score each value of `param` by the loss on held-out rows; see docs/workflow.md."""
-        walk = self._walk(param, settings)
-        return cross_validate(walk, walk.grid(values, count, ratio), folds, rows, stratify, groups, score)
+        with self._walk(param, **settings) as walk:
+            return cross_validate(walk, walk.grid(values, count, ratio), folds, rows, stratify, groups, score)
 
     def bootstrap(
         self,
@@ -147,15 +148,20 @@ class Problem:
         **settings: Any,
     ) -> Stability:
         """How often each entry is nonzero on resampled rows, by default at the param's present value."""
-        walk = self._walk(param, settings)
-        values = walk.grid([walk.varied.present] if values is None else values, 0, None)
-        return bootstrap(walk, values, draws, rows, stratify)
+        with self._walk(param, **settings) as walk:
+            values = walk.grid([walk.varied.present] if values is None else values, 0, None)
+            return bootstrap(walk, values, draws, rows, stratify)
 
-    def _walk(self, param: str | Parameter, settings: dict[str, Any]) -> Walk:
+    @contextmanager
+    def _walk(self, param: str | Parameter, cluster: Any = None, **settings: Any) -> Iterator[Walk]:
+        """A cluster holds the shards if there are any, and otherwise takes whole segments and folds."""
         started, request = time.perf_counter(), make_request(**settings)
-        with thread_limit(self.model, request, blas=1):
-            varied = Varied(self.model, find_parameter(self.model, param), Values(seed=request.seed))
-        return Walk(varied, request, started)
+        with placed(self.model, request, cluster):
+            is_whole = sessions.is_remote() and not has_shards(self.model, request)
+            with sessions.set_aside() if is_whole else nullcontext() as session:
+                with thread_limit(self.model, request, blas=1):
+                    varied = Varied(self.model, find_parameter(self.model, param), Values(seed=request.seed))
+                yield Walk(varied, request, started, cluster=session)
 
     def analyse(self, values: Values) -> Composite:
         return analyse(self.model, values)

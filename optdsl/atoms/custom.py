@@ -126,7 +126,7 @@ def _check(atom: Elementwise) -> None:
     wrong = np.abs(measured - slopes) > 1e-4 * np.abs(slopes) + 1e-14 * (np.abs(above) + 1) / step
     if wrong.any():
         at = wrong.argmax()
-        cause = f"the slope of {atom.name} at {t[at]:.4g} is {slopes[at]:.6g}, and its value's is {measured[at]:.6g}"
+        cause = f"the slope of {atom.name} at {t[at]:.4g} is {slopes[at]:.6g}, not {measured[at]:.6g}"
         raise ModelError(cause, "correct value or slope")
     if atom.curvature is Curvature.CONVEX and np.any(np.diff(slopes) < -1e-9 * np.abs(slopes[1:])):
         raise ModelError(f"{atom.name} is not convex", "say so with curvature = od.Curvature.UNKNOWN")

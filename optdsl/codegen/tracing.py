@@ -55,7 +55,7 @@ def _spelled(operand: Any) -> str:
 def traced(
     method: Callable[..., Any], owner: type, fields: tuple[str, ...], arguments: tuple[str, ...]
 ) -> str:
-    """The text of a method of `owner`, whose attributes `fields` are numbers. A TypeError says what cannot be."""
+    """The text of a method of `owner`, whose attributes `fields` are numbers. Or a TypeError."""
     lines: list[str] = []
     instance: Any = object.__new__(owner)
     vars(instance).update({name: Symbol(f"self.{name}", lines) for name in fields})

@@ -99,7 +99,8 @@ def check_commas(sample: str, layout: Layout, separator: str | None, source: str
     body = [line.strip() for line in lines[layout.first_line :] if line.strip()]
     if not all(re.fullmatch(r"-?[0-9]+(,[0-9]+)?", line) for line in body) or "," not in "".join(body):
         return
-    cause = f"{source}: a row such as {next(line for line in body if ',' in line)} may be one number with a decimal comma, or two integers"
+    sample = next(line for line in body if "," in line)
+    cause = f"{source}: a row such as {sample} may be one number with a decimal comma, or two integers"
     remedy = "put a header right above the rows: one name with no comma for one column, or a,b for two"
     above = [line.strip() for line in lines[: layout.first_line]]
     name = next((line for line in reversed(above) if line), "")
@@ -150,7 +151,8 @@ def find_layout(sample: str, separator: str | None, source: str) -> Layout:
     ):
         # In so narrow a table a title is as wide as a header, and only its blanks tell it from one.
         if " " not in rows[header][0] and (separator is not None or width == 1):
-            cause = f"{source}, line {lines[header + 1]}: {rows[header + 1][0]!r} may be a header under a title, or a stray cell"
+            place = f"{source}, line {lines[header + 1]}"
+            cause = f"{place}: {rows[header + 1][0]!r} may be a header under a title, or a stray cell"
             raise DataError(cause, "put an empty line under the title, or correct the row")
         header += 1
     if header is not None and header + 1 == len(rows):

@@ -38,7 +38,9 @@ class Predictor:
     def __init__(self, model: Model, fitted: Values, target: Expression, inputs: Mapping[str, Expression]):
         dimensions = Dimensions([target, model.objective], model.constraints)
         rows = {dimensions.of(node, 0) for node in inputs.values()}
-        self._inputs = {name: (stand_in(node), _columns(fitted.stored(node))) for name, node in inputs.items()}
+        self._inputs = {
+            name: (stand_in(node), _columns(fitted.stored(node))) for name, node in inputs.items()
+        }
         self._fixed: list[tuple[Expression, Any]] = []
         self._filled: list[tuple[Expression, Call, list[bool]]] = []  # ones(m) and the like
         made: dict[int, Expression] = {id(node): self._inputs[name][0] for name, node in inputs.items()}
@@ -97,7 +99,7 @@ class Predictor:
         try:
             return Values([*self._fixed, *given], training=Values()).numeric(self._root)
         except ModelError as error:
-            for name, column in ((name, column) for name in absent for column in absent[name]):
+            for name, column in [(key, column) for key in absent for column in absent[key]]:
                 if f"column {column!r}" in error.cause:
                     raise DataError(f"the new {name} has no column {column!r}", "add it") from None
             raise

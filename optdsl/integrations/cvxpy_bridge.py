@@ -202,7 +202,7 @@ class Converted(Problem):
         return self._known[id(root)]
 
     def _arguments(self, node: Any, broadcasts: bool) -> list[Expression]:
-        """A promoted scalar stays one where it broadcasts anyway, so that spellings such as max(x, 0) show."""
+        """A promoted scalar stays one where it broadcasts, so that spellings such as max(x, 0) show."""
         bare = [arg.args[0] if type(arg).__name__ == "Promote" else arg for arg in node.args]
         fits = broadcasts and any(arg.shape == node.shape for arg in bare)
         return [self._converted(arg) for arg in (bare if fits else node.args)]

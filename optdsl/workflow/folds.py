@@ -13,7 +13,7 @@ from optdsl.errors import ModelError, ShapeError
 
 Fold = tuple[Array, Array]
 
-_FORMS = "give a count, a fold's label for each row, a list of (training, held-out) rows, or a scikit-learn splitter"
+_FORMS = "give a count, a fold's label for each row, a list of (training, held-out) rows, or a splitter"
 
 
 def make_folds(folds: Any, count: int, classes: Array | None, groups: Array | None, seed: int) -> list[Fold]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from threading import Event
 from typing import Any, overload
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from optdsl.analysis import Composite
 from optdsl.arrays import Array
-from optdsl.expressions import Expression
+from optdsl.expressions import Expression, Values
 from optdsl.planning import make_plan
 from optdsl.result import Result
 from optdsl.running import Outcome, result_of, run, starting_point, thread_limit
@@ -83,6 +84,7 @@ class Walk:
     callback: Callable[[Progress], Any] | None = None
     progress: bool | None = None
     stop: Event = field(default_factory=Event)  # ends the paths on other threads
+    cluster: Any = None  # a session whose workers each get all the data, and whole segments or folds
 
     def grid(self, values: Any, count: int, ratio: float | None) -> Array:
         if values is not None:
@@ -109,7 +111,30 @@ class Walk:
         limit = self.request.time_limit
         return self.stop.is_set() or limit is not None and time.perf_counter() - self.started >= limit
 
+    def on_cluster(
+        self, maker: Callable[..., Any], settings: Sequence[Any], items: Sequence[Any]
+    ) -> list[Any]:
+        """[maker(a worker's own Walk, *settings)(item) for item in items]"""
+        request, varied = replace(self.request, threads=1), self.varied
+        deadline = request.time_limit and time.time() + request.time_limit - (
+            time.perf_counter() - self.started
+        )
+        return self.cluster.each(
+            _on_worker, (varied.model, varied.parameter, request, deadline, maker, settings), items
+        )
+
+    def _in_segments(self, values: Array, start: Any) -> Path:
+        model, segments = self.varied.model, np.array_split(values, min(self.cluster.slots, len(values)))
+        results = [
+            replace(result, model=model, given=tuple(zip(model.parameters.values(), given, strict=True)))
+            for found in self.on_cluster(_segments, [getattr(start, "variables", start)], segments)
+            for result, given in found
+        ]
+        return Path(self.varied.parameter.name, values, results)
+
     def path(self, values: Array, start: Any = None) -> Path:
+        if self.cluster is not None and self.callback is None:
+            return self._in_segments(values, start)
         found: dict[int, Result] = {}
         try:
             # Its products are small and many, and BLAS's waiting threads would hold up its own.
@@ -140,6 +165,25 @@ class Walk:
         for first in range(0, len(order), track.follower.batch):
             batch = order[first : first + track.follower.batch]
             yield from zip(batch, track.solve(values[batch], self._is_over), strict=False)
+            if track.is_interrupted:
+                raise KeyboardInterrupt
+
+
+def _on_worker(shared: Any, item: Any) -> Any:
+    model, parameter, request, deadline, maker, settings = shared
+    request = replace(request, time_limit=deadline and max(deadline - time.time(), 0))
+    walk = Walk(
+        Varied(model, parameter, Values(seed=request.seed)), request, time.perf_counter(), progress=False
+    )
+    return maker(walk, *settings)(item)
+
+
+def _segments(walk: Walk, start: Any) -> Callable[[Array], Any]:
+    """The results go back without the model, which holds the data."""
+    return lambda values: [
+        (replace(result, model=None, given=()), [value for _, value in result.given])  # type: ignore[arg-type]
+        for result in walk.path(values, start)
+    ]
 
 
 def can_follow(composite: Composite, request: Request) -> bool:
@@ -162,20 +206,23 @@ class Track:
 
     def __init__(self, varied: Varied, weighting: Weighting, request: Request, start: Any) -> None:
         self.varied, self.weighting, self.request = varied, weighting, request
-        self.form = weighting.composite.form
+        self.form, self.is_interrupted = weighting.composite.form, False
         with np.errstate(all="ignore"):
             self.follower = Follower(weighting.composite, request, starting_point(self.form, start))
 
     def solve(self, values: Array, is_over: Callable[[], bool] = bool) -> list[Result]:
         """Those that are begun in time. One that is not certified has the status `stalled`."""
         penalties, visits, marks = [], [], [time.perf_counter()]
+        self.follower.is_over = lambda: self.is_interrupted or is_over()
         with np.errstate(all="ignore"):
-            for value in values:
-                if is_over():
-                    break
-                penalties.append(self.weighting.penalty(value))
-                visits.append(self.follower.visit(value, penalties[-1]))
-                marks.append(time.perf_counter())
+            try:
+                for value in takewhile(lambda _: not is_over(), values):
+                    penalties.append(self.weighting.penalty(value))
+                    visits.append(self.follower.visit(value, penalties[-1]))
+                    marks.append(time.perf_counter())
+            except KeyboardInterrupt:  # what is done is still certified
+                self.is_interrupted, penalties = True, penalties[: len(marks) - 1]
+                del visits[len(penalties) :]
             checked = self.follower.certify([point for point, _ in visits], penalties)
         share, results = (time.perf_counter() - marks[-1]) / max(len(visits), 1), []
         for k, (x, verdict) in enumerate(checked):

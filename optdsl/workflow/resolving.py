@@ -54,7 +54,10 @@ class Resolver:
         """None unless it is certified."""
         if self._track is None:
             return None
-        (result,) = self._track.solve([_number(self.parameter)])
+        results = self._track.solve([_number(self.parameter)])
+        if self._track.is_interrupted:
+            raise KeyboardInterrupt
+        (result,) = results
         return (
             replace(result, seconds=time.perf_counter() - started)
             if result.status is Status.OPTIMAL

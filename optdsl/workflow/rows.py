@@ -28,7 +28,7 @@ Made = dict[int, Expression]
 
 
 class Rows:
-    """`named` picks the dimension: a size's name, or data whose first axis it is. `score` is carried along."""
+    """`named` picks the dimension: a size's name, or data whose first axis it is."""
 
     def __init__(self, model: Model, named: Any = None, score: Expression | None = None) -> None:
         self.model, rewrite = model, Rewriter()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from optdsl.expressions import Expression, Values
 from optdsl.expressions.labels import Labels, axis_labels, entry_names
 from optdsl.result import Result, entries_frame, named_node
 from optdsl.running import is_large
+from optdsl.solvers import Consensus
 from optdsl.status import Status
 from optdsl.workflow.folds import Fold, make_folds, row_labels
 from optdsl.workflow.paths import Path, Walk
@@ -90,7 +92,7 @@ class Study:
         lines = [f"{len(self.folds)}-fold cross-validation over {len(self.values)} values of {self.param}"]
         for words, rule in (("best", "best"), ("within one standard error", "1se")):
             k = self.index(rule)
-            value = np.array2string(np.asarray(self.values[k]), formatter={"float": "{:.6g}".format})
+            value = _shown(self.values[k])
             score = f"held-out score {self.mean[k]:.6g} ± {self.standard_error[k]:.2g}"
             lines.append(f"  {words}: {self.param} = {value}, {score}, {self.path[k].nonzeros:,} nonzero")
         if (
@@ -122,15 +124,18 @@ class Stability:
         return frame.sort("frequency", descending=True, maintain_order=True)
 
     def __repr__(self) -> str:
-        lines = [
-            f"Share of {self.draws} bootstrap samples that select an entry, at {self.param} = {np.round(self.values[-1], 8)}:"
-        ]
+        value = _shown(self.values[-1])
+        lines = [f"Share of {self.draws} bootstrap samples that select an entry, at {self.param} = {value}:"]
         for name, table in self.frequencies.items():
             shares = table[-1].ravel()
             top = np.argsort(-shares, kind="stable")[: min(np.count_nonzero(shares), 20)]
             names = entry_names(name, table.shape[1:], self.labels[name], top)
             lines += [f"  {share:4.0%}  {label}" for share, label in zip(shares[top], names, strict=True)]
         return "\n".join(lines + [f"  {self.unsolved} fits are not solved"] * bool(self.unsolved))
+
+
+def _shown(value: Array) -> str:
+    return np.array2string(np.asarray(value), formatter={"float": "{:.6g}".format})
 
 
 def cross_validate(
@@ -145,8 +150,35 @@ def cross_validate(
     if isinstance(folds, str | Expression):
         folds = _labels(split, varied.values, folds, "folds")
     made_folds = make_folds(folds, split.count, classes, groups, walk.request.seed)
-    # Scores must be comparable, so a param inside the loss, such as an SVM's C, is held at one value.
-    steady = varied.values_at(varied.present if np.all(varied.present) else np.ones(varied.parameter.shape))
+    if walk.cluster is not None:
+        outcomes, path = walk.on_cluster(_scorer, (values, rows, score), made_folds), walk.path(values)
+    else:
+        scored = _scorer(walk, values, rows, score)
+        tasks: list[Callable[[], Any]] = [
+            lambda: _whole(replace(walk, varied=copy(varied)).path(values), values)
+        ]
+        path, *outcomes = _run_all(walk, [*tasks, *(partial(scored, fold) for fold in made_folds)])
+    scores = np.array([scores for scores, _ in outcomes])
+    if not np.isfinite(scores).all(axis=0).any():
+        cause = "no value has a finite score in every fold"
+        raise ModelError(cause, f"the fit on all the rows ends {path[0].status}; check the model with solve")
+    return Study(
+        path,
+        scores,
+        made_folds,
+        sum(count for _, count in outcomes),
+        _simplicity(split, _steady(varied), path),
+    )
+
+
+def _steady(varied: Varied) -> Values:
+    """Scores must be comparable, so a param inside the loss, such as an SVM's C, is held at one value."""
+    return varied.values_at(varied.present if np.all(varied.present) else np.ones(varied.parameter.shape))
+
+
+def _scorer(walk: Walk, values: Array, rows: Any, score: Any) -> Callable[[Fold], tuple[Array, int]]:
+    model, steady = walk.varied.model, _steady(walk.varied)
+    split = Rows(model, rows, None if score is None else named_node(model, score))
 
     def scored(fold: Fold) -> tuple[Array, int]:
         training = split.restated(fold[0])
@@ -159,20 +191,27 @@ def cross_validate(
                 scores[k] = np.mean(reading.numeric(formula))
         return np.where(np.isnan(scores), np.inf, scores), _unsolved(path)
 
-    tasks: list[Callable[[], Any]] = [lambda: _whole(replace(walk, varied=copy(varied)).path(values), values)]
-    path, *outcomes = _run_all(walk, [*tasks, *(lambda fold=fold: scored(fold) for fold in made_folds)])  # type: ignore[misc]
-    scores = np.array([scores for scores, _ in outcomes])
-    if not np.isfinite(scores).all(axis=0).any():
-        cause = "no value has a finite score in every fold"
-        raise ModelError(cause, f"the fit on all the rows ends {path[0].status}; check the model with solve")
-    return Study(
-        path, scores, made_folds, sum(count for _, count in outcomes), _simplicity(split, steady, path)
-    )
+    return scored
 
 
 def bootstrap(walk: Walk, values: Array, draws: int, rows: Any, stratify: Any) -> Stability:
     if not isinstance(draws, int | np.integer) or draws < 1:
         raise ModelError(f"draws is {draws!r}", "give a whole number, 1 or more")
+    model, selected = walk.varied.model, _selector(walk, values, rows, stratify)
+    if walk.cluster is not None:
+        outcomes = walk.on_cluster(_selector, (values, rows, stratify), range(draws))
+    else:
+        outcomes = _run_all(walk, [partial(selected, draw) for draw in range(draws)])
+    frequencies = {}
+    for variable in (variable for variable in model.variables if variable.shape):
+        places = np.concatenate([found[variable.name] for found, _ in outcomes])
+        counts = np.bincount(places, minlength=len(values) * variable.size)
+        frequencies[variable.name] = counts.reshape(len(values), *variable.shape) / draws
+    labels, unsolved = axis_labels(model, walk.varied.values), sum(count for _, count in outcomes)
+    return Stability(walk.varied.parameter.name, values, frequencies, labels, draws, unsolved)
+
+
+def _selector(walk: Walk, values: Array, rows: Any, stratify: Any) -> Callable[[int], Any]:
     model, split = walk.varied.model, Rows(walk.varied.model, rows)
     classes = _classes(split, walk.varied.values, stratify)
     strata = (
@@ -188,14 +227,7 @@ def bootstrap(walk: Walk, values: Array, draws: int, rows: Any, stratify: Any) -
         path = _path_on(walk, split, split.restated(index), values)
         return {name: np.flatnonzero(path[name]) for name in names}, _unsolved(path)
 
-    outcomes = _run_all(walk, [lambda draw=draw: selected(draw) for draw in range(draws)])  # type: ignore[misc]
-    frequencies = {}
-    for variable in (variable for variable in model.variables if variable.shape):
-        places = np.concatenate([found[variable.name] for found, _ in outcomes])
-        counts = np.bincount(places, minlength=len(values) * variable.size)
-        frequencies[variable.name] = counts.reshape(len(values), *variable.shape) / draws
-    labels, unsolved = axis_labels(model, walk.varied.values), sum(count for _, count in outcomes)
-    return Stability(walk.varied.parameter.name, values, frequencies, labels, draws, unsolved)
+    return selected
 
 
 def _path_on(walk: Walk, split: Rows, made: Made, values: Array) -> Path:
@@ -227,7 +259,10 @@ def _simplicity(split: Rows, steady: Values, path: Path) -> Array:
 
 def _run_all(walk: Walk, tasks: Sequence[Callable[[], Any]]) -> list[Any]:
     """On threads where the data is large. On small data they would only queue for the interpreter."""
-    workers = min(walk.request.threads, len(tasks)) if is_large(walk.varied.model) else 1
+    shares_shards = walk.varied.model.is_sharded or walk.request.solver == Consensus.name
+    workers = (
+        min(walk.request.threads, len(tasks)) if is_large(walk.varied.model) and not shares_shards else 1
+    )
     walk.request = replace(walk.request, threads=max(walk.request.threads // workers, 1))
     pending, results = iter(enumerate(tasks)), [None] * len(tasks)
 

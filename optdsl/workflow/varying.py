@@ -49,7 +49,7 @@ def checked_values(parameter: Parameter, values: Any) -> Array:
 
 
 class Varied:
-    """The analyses at any value. They share the data, its checks, and all else that the param leaves alone."""
+    """The analyses at any value. They share the data and all else that the param leaves alone."""
 
     def __init__(self, model: Model, parameter: Parameter, values: Values) -> None:
         self.model, self.parameter, self.values, self._rewrite = model, parameter, values, Rewriter()

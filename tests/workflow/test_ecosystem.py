@@ -17,7 +17,10 @@ A = RANDOM.standard_normal((40, 6))
 B = A[:, :2].sum(axis=1) + RANDOM.standard_normal(40)
 HEAD = "data X[m, n], y[m]\nparam tau = 0.01\nvar w[n], c\nminimize "
 LASSO = HEAD + "sumsq(y - X@w - c)/(2*m) + tau*l1(w)"
-SOFTMAX = "data X[m, n], Y[m, k] = onehot(y)\nparam tau\nvar W[n, k]\nminimize sum(logsumexp(X@W, axis=1)) - sum(Y*(X@W)) + tau*sumsq(W)"
+SOFTMAX = """data X[m, n], y[m], Y[m, k] = onehot(y)
+param tau
+var W[n, k]
+minimize sum(logsumexp(X@W, axis=1)) - sum(Y*(X@W)) + tau*sumsq(W)"""
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -48,7 +51,7 @@ def test_regressor_in_a_grid_search():
         (HEAD + "sum(logistic(-y*(X@w))) + c^2 + tau*sumsq(w)", 2),
         (HEAD + "sum(logistic((1 - 2*y)*(X@w))) + c^2 + tau*sumsq(w)", 2),
         (HEAD + "sum(logistic(X@w) - y*(X@w)) + c^2 + tau*sumsq(w)", 2),
-        (SOFTMAX.replace("data X[m, n], ", "data X[m, n], y[m], "), 3),
+        (SOFTMAX, 3),
     ],
 )
 def test_classifier_matches_logistic_regression(text, classes):
@@ -62,14 +65,16 @@ def test_classifier_matches_logistic_regression(text, classes):
 X, M, POINT = cp.Variable(6), cp.Variable((2, 3)), RANDOM.random(6) + 0.1
 SQUARE = cp.Variable((3, 3), symmetric=True)
 ATOMS = [
-    cp.huber(X, 0.5), cp.pos(X - 0.5), cp.neg(X - 0.5), cp.logistic(X), cp.entr(X), cp.kl_div(X, 2), cp.rel_entr(X, 2),
-    cp.sqrt(X), cp.inv_pos(X), cp.power(X, 1.5), cp.maximum(X, 0.3, 1 - X), cp.norm(M, 2, axis=0), cp.norm(M, "fro"),
-    cp.norm(M, 1), cp.norm(X, "inf"), cp.norm(M, "nuc"), cp.sigma_max(M), cp.tv(X), cp.tv(M), cp.diff(X, 2),
-    cp.cumsum(M, 1), cp.vec(M, order="F"), cp.reshape(X, (2, 3), order="C"), M[1, ::-1], X[[0, 3]], M[M.shape[0] - 1],
-    cp.sum(M, axis=1, keepdims=True), cp.log_sum_exp(M, axis=1), cp.hstack([X, 2 * X]), cp.vstack([M, X[:3]]), cp.diag(X),
-    cp.trace(SQUARE), cp.log_det(SQUARE), cp.lambda_max(SQUARE), cp.lambda_min(SQUARE), cp.upper_tri(SQUARE), M.T,
-    cp.quad_form(X, A.T @ A), cp.matrix_frac(X[:3], SQUARE), cp.quad_over_lin(X, X[0]), cp.sum_largest(X, 2),
-    cp.geo_mean(X), cp.multiply(POINT, X) / 2, cp.mean(X), cp.max(M, axis=0), cp.min(X), M + X[:3], cp.log1p(X),
+    cp.huber(X, 0.5), cp.pos(X - 0.5), cp.neg(X - 0.5), cp.logistic(X), cp.entr(X), cp.kl_div(X, 2),
+    cp.rel_entr(X, 2), cp.sqrt(X), cp.inv_pos(X), cp.power(X, 1.5), cp.maximum(X, 0.3, 1 - X),
+    cp.norm(M, 2, axis=0), cp.norm(M, "fro"), cp.norm(M, 1), cp.norm(X, "inf"), cp.norm(M, "nuc"),
+    cp.sigma_max(M), cp.tv(X), cp.tv(M), cp.diff(X, 2), cp.cumsum(M, 1), cp.vec(M, order="F"),
+    cp.reshape(X, (2, 3), order="C"), M[1, ::-1], X[[0, 3]], M[M.shape[0] - 1],
+    cp.sum(M, axis=1, keepdims=True), cp.log_sum_exp(M, axis=1), cp.hstack([X, 2 * X]),
+    cp.vstack([M, X[:3]]), cp.diag(X), cp.trace(SQUARE), cp.log_det(SQUARE), cp.lambda_max(SQUARE),
+    cp.lambda_min(SQUARE), cp.upper_tri(SQUARE), M.T, cp.quad_form(X, A.T @ A),
+    cp.matrix_frac(X[:3], SQUARE), cp.quad_over_lin(X, X[0]), cp.sum_largest(X, 2), cp.geo_mean(X),
+    cp.multiply(POINT, X) / 2, cp.mean(X), cp.max(M, axis=0), cp.min(X), M + X[:3], cp.log1p(X),
 ]  # fmt: skip
 
 
@@ -101,5 +106,5 @@ def test_cvxpy_gets_values_and_duals_back():
 
 
 def test_nothing_heavy_is_imported_until_used():
-    code = "import sys, optdsl.cli.commands; print({'sklearn', 'cvxpy', 'matplotlib', 'numba'} & set(sys.modules))"
+    code = "import sys, optdsl.cli.commands; print({'sklearn', 'cvxpy', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -86,7 +86,8 @@ def test_rows_are_found_or_asked_for():
 
 def test_softmax_and_indexed_models():
     labels, users = np.digitize(B, [2, 4]), np.arange(60) % 7 * 10
-    text = "data A[m, n], y[m]\nparam tau = 1\nvar W[n, 3]\nminimize sum(logsumexp(A@W, axis=1)) - sum(onehot(y)*(A@W)) + tau*sumsq(W)"
+    text = "data A[m, n], y[m]\nparam tau = 1\nvar W[n, 3]\n"
+    text += "minimize sum(logsumexp(A@W, axis=1)) - sum(onehot(y)*(A@W)) + tau*sumsq(W)"
     study = od.parse(text, A=A, y=labels).cross_validate("tau", [1e9, 1])
     assert study.mean[0] == pytest.approx(60 * np.log(3))
     assert study.best == 1

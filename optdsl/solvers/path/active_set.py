@@ -1,4 +1,4 @@
-"""A working set whose Hessian, and its factor on the entries in play, are kept from one penalty to the next."""
+"""A working set whose Hessian, and its factor on the entries in play, are kept along the path."""
 
 from __future__ import annotations
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 
 import numpy as np
@@ -44,6 +44,7 @@ class Follower:
             cost.shift * (cost.weights > 0) for cost in penalty.entry_costs if np.any(cost.shift)
         )
         self._trail = [(math.nan, start)] * 2
+        self.is_over: Callable[[], bool] = bool  # asked often, so that a limit acts in mid-solve
         self.batch = max(_BATCH_ENTRIES // max(design.shape), 1)
 
     def _swept(self) -> WorkingSet:
@@ -80,9 +81,10 @@ class Follower:
             elif not held.all():
                 self._hold(np.ones_like(held), penalty)
             working, before = self._working, self._working.iterations
+            working.is_over = self.is_over
             point = WorkingSet.solve(working, penalty, x, tol) if afresh else working.solve(penalty, x, tol)
             iterations, x, working.stretch = iterations + working.iterations - before, point.x, 0.0
-            if not screen:
+            if not screen or self.is_over():
                 break
             if not afresh:
                 bounds = screen.measure(point, pressures, working.held & working.only_grows)
@@ -118,7 +120,7 @@ class Follower:
             composite = copy(self.composite)
             composite.penalty = penalty
             verdict = GapCertifier(composite, self.request.tol).check(point)
-            if verdict.status is None and math.isfinite(verdict.objective):
+            if verdict.status is None and math.isfinite(verdict.objective) and not self.is_over():
                 point = self._settle(point, point.x, penalty, afresh=True)[0]
                 verdict = GapCertifier(composite, self.request.tol).check(point, final=True)
             checked.append((point.x, verdict))

@@ -32,7 +32,7 @@ def chosen_dots(lines: Array, chosen: Array, y: Array, out: Array) -> None:
 
 
 class Screen:
-    """On a large dense design it reads a sketch, and mostly just a pool of the entries. Nothing rests on it."""
+    """On a large dense design it reads a sketch, and mostly just a pool of it. No verdict rests on it."""
 
     def __init__(self, composite: Composite, start: Point) -> None:
         design, blocks = composite.smooth.design, composite.penalty.blocks

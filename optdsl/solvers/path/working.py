@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
@@ -41,6 +43,7 @@ class WorkingSet:
         self.smooth, self.constant, self.columns = composite.smooth, composite.constant, columns
         self.held, self.index = np.zeros(len(composite.penalty.blocks), dtype=bool), np.empty(0, np.intp)
         self.iterations = 0
+        self.is_over: Callable[[], bool] = bool
 
     def hold(self, wanted: Array, penalty: Separable) -> bool:
         """Make the working set cover the blocks in the mask `wanted`. False if they are too many."""
@@ -65,7 +68,7 @@ class WorkingSet:
             if fit.excess.any():
                 gap += np.abs(fit.excess).sum() * (np.abs(z).mean() or math.inf)
             target = 0.7 * tol * min(abs(objective), abs(objective + self.constant))
-            if gap <= target or math.isnan(gap):
+            if gap <= target or math.isnan(gap) or self.is_over():
                 break
             progress = gap / before if before < math.inf else 0.0
             new = self._search(local, point, self.propose(local, point, slopes, progress, target / gap))
@@ -135,5 +138,8 @@ class Swept(WorkingSet):
         if not subproblem.is_accurate:
             return self.propose(local, point, slopes, 1.0, needed)
         reduction = min(max(0.3 * needed, 1e-5 if self.smooth.is_quadratic else 1e-3), 0.3)
-        self.iterations += sum(1 for _ in zip(subproblem.sweeps(reduction), range(_SWEEPS), strict=False))
+        for _ in islice(subproblem.sweeps(reduction), _SWEEPS):
+            self.iterations += 1
+            if self.is_over():
+                break
         return np.concatenate([subproblem.x, z[size:] + model.completed(subproblem.x - z[:size])[size:]])
