@@ -79,7 +79,7 @@ class TurnWriter(VisitWriter):
 
     def update(self, adjoints):
         # The prefetch keeps the compiler from hoisting the reads out of the wait.
-        text = "def wait(turns, hand):\n    while turns[0] != hand and not turns[1]:\n        prefetch(turns, 0)\n"
+        text = "def wait(turns, hand):\n    while turns[0] != hand and not turns[1]: prefetch(turns, 0)\n"
         self.names["wait"] = Source(text, self.names)
         turns, hand = self.parameter("turns"), self.parameter("hand")
         self.line(f"wait({turns}, {hand})")
@@ -141,7 +141,7 @@ def threads():
         one, two = (passes(od.parse(FACTORS, **data), 2, count)[0] for count in (1, 2))
         megabytes = 4e-6 * data["k"] * (data["m"] + data["n"])
         print(
-            f"{megabytes:.0f} MB of factors: two passes in {one:.3f} s, or {two:.3f} s on two: {one / two:.2f}x"
+            f"{megabytes:.0f} MB: two passes in {one:.3f} s, or {two:.3f} s on two threads: {one / two:.2f}x"
         )
 
 

@@ -16,6 +16,4 @@ minimize sumsq(sigmoid(tanh(code@W3 + b3)@W4 + b4) - X)/m
 X = load_digits().data / 16
 result = od.parse(MODEL, X=X).solve("sg", max_iter=150)
 linear = np.sum(np.linalg.svd(X - X.mean(axis=0), compute_uv=False)[8:] ** 2) / len(X)
-print(
-    f"squared error for each image: {result.objective:.3f}, against {linear:.3f} for eight principal components"
-)
+print(f"squared error an image: {result.objective:.3f}, against {linear:.3f} for 8 principal components")

@@ -21,9 +21,8 @@ evidence = disc - 0.5 + np.random.default_rng(0).standard_normal(side * side)
 pixels = np.arange(side * side).reshape(side, side)
 i, j = np.append(pixels[:-1], pixels[:, :-1]), np.append(pixels[1:], pixels[:, 1:])
 
+before = np.mean((evidence > 0) == disc)
 problem = od.parse(MODEL, i=i, j=j, source=np.maximum(evidence, 0), sink=np.maximum(-evidence, 0))
 result = problem.solve("hogwild", tol=1e-3)
 print(f"{result.status} in {result.iterations} passes: the cut costs {result.objective:.1f}")
-print(
-    f"{np.mean((result['x'] > 0.5) == disc):.1%} of pixels are right, {np.mean((evidence > 0) == disc):.1%} before"
-)
+print(f"{np.mean((result['x'] > 0.5) == disc):.1%} of pixels are right, against {before:.1%} before")

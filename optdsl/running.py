@@ -66,7 +66,7 @@ def make_request(
             raise ModelError(f"{name} is {value!r}", f"give {wanted}")
     if not isinstance(options or {}, Mapping):
         raise ModelError("options must map names to values", "for example options={'order': 'cyclic'}")
-    defaults = {"threads": threads.available(), "tol_is_default": "tol" not in given}
+    defaults: dict[str, Any] = {"threads": threads.available(), "tol_is_default": "tol" not in given}
     return Request(solver, options=options or {}, **defaults | given)
 
 
@@ -97,8 +97,12 @@ def thread_limit(model: Model, request: Request, blas: int | None = None) -> Any
 
 def placed(model: Model, request: Request, cluster: Any) -> Any:
     """The session that holds a solve's shards, if it has any."""
-    has_shards = cluster is not None or model.is_sharded or request.solver == Consensus.name
-    return sessions.placed(cluster, request.threads) if has_shards else nullcontext()
+    is_needed = cluster is not None or has_shards(model, request)
+    return sessions.placed(cluster, request.threads) if is_needed else nullcontext()
+
+
+def has_shards(model: Model, request: Request) -> bool:
+    return model.is_sharded or request.solver == Consensus.name
 
 
 def is_large(model: Model) -> bool:

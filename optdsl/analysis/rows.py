@@ -256,7 +256,7 @@ class _Reader:
         if node.function is Index:
             return self._indexed(node, function.key, width, by_row)
         if node.function is MatMul and by_row and node.operands[0].ndim == 2:
-            return self._product(*node.operands, width)
+            return self._product(node.operands[0], node.operands[1], width)
         is_along_row = by_row and node.operands[0].ndim == 2 and getattr(function, "axis", 0) in (1, -1)
         if is_along_row and node.function is Sum:
             return Op(Kind.SUM, 1, (self.lift(node.operands[0], True),))

@@ -116,7 +116,8 @@ class RowCertifier(RowGaps):
         self.dual, self.conjugate = dual, PenaltyDual(dual.penalty)
 
     def penalty_noise(self, alpha: Array) -> float:
-        ridge, errors = self.dual.penalty.ridge, _MARGIN * self.dual.design.column_norms
+        errors = _MARGIN * self.dual.design.column_norms
+        ridge = np.broadcast_to(self.dual.penalty.ridge, errors.shape)
         return float(alpha @ alpha) * float(np.sum(errors[ridge > 0] ** 2 / ridge[ridge > 0]))
 
     def check(self, x: Array, u: Array, alpha: Array) -> Verdict:

@@ -1,9 +1,10 @@
-"""Checks for the iterates of stochastic methods, where the exact certificates do not reach or cost too much."""
+"""Checks for the iterates of stochastic methods, where the exact ones do not reach or cost too much."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from optdsl.certificates.multipliers import multipliers
 from optdsl.certificates.row_gap import RowCertifier
 from optdsl.certificates.verdict import RESIDUALS, Verdict, relative
 from optdsl.status import Status
+
+_MOST_FREE = 200  # entries with no penalty, whose columns are held dense
 
 
 class SettlingCertifier:
@@ -74,22 +77,24 @@ class SlopeCertifier:
 
     @staticmethod
     def applies(composite: Composite) -> bool:
+        if np.count_nonzero(composite.penalty.is_free) > _MOST_FREE:
+            return False
         atoms = [getattr(part, "atom", None) for part in (*composite.loose, *composite.smooth.losses)]
         return not composite.budgets and all(
             isinstance(a, Elementwise) and a.offers("conjugate") for a in atoms
         )
 
-    def check(self, x: Array, slopes: Mapping[Term, Array]) -> Verdict:
+    def check(self, x: Array, slopes: Mapping[Any, Array]) -> Verdict:
         """`slopes` include their weights. A term that has none counts by a subgradient at x."""
         dual = self.dual
         u, alpha = dual.design.apply(x), np.empty(dual.height)
         for loss, term in zip(dual.losses, [*self.terms, *[None] * len(dual.losses)], strict=False):
-            if term in slopes:
+            if term is not None and term in slopes:
                 alpha[loss.rows] = loss.scale * slopes[term][spread(term.weights, term.argument.size) != 0]
             else:
                 alpha[loss.rows] = loss.factor * loss.slope(loss.argument(u))
         verdict = self.rows.check(x, u, alpha)
-        if verdict.gap == math.inf and (balanced := self.rows._balanced(alpha)) is not None:
+        if verdict.gap == math.inf and (balanced := self.rows.balanced(alpha)) is not None:
             # A penalty with no ridge admits only so much pull, so the slopes are shrunk until it does.
             scale = self.rows.conjugate.fit(x, -dual.design.adjoint(balanced)).scale
             verdict = self.rows.check(x, u, balanced * scale * (1 - 1e-13))

@@ -1,4 +1,4 @@
-"""Explicit vector instructions for kernels: a cache line of numbers as one value. Copied into generated modules."""
+"""Vector instructions for kernels: a cache line of numbers as one value. Copied into generated modules."""
 
 from typing import Any
 

@@ -23,7 +23,7 @@ class _Unsuited(Exception):
 
 
 def turns_until(length: str, count: int, lanes: int) -> str:
-    """The bound of a loop in strides of `lanes`. A few turns are fixed in the code, which then runs straight."""
+    """The bound of a loop in strides of `lanes`. A few turns are fixed in the code, so LLVM unrolls them."""
     turns = -(-count // lanes)
     return f"np.uint64({turns * lanes})" if turns <= _UNROLLED else length
 
@@ -33,8 +33,9 @@ def vectorised(
 ) -> list[str] | None:
     """The lines of `for k in range(length): body`, or None if the body is more than arithmetic.
 
-    `length` names the number, which is `count` for now. Turns must be independent but for sums by `+=`, and `k` may only be added to an index. Numbers have the
-    kernel's type `real`. Arrays hold floats, unless they are named in `unsuited`.
+    `length` names the number, which is `count` for now. Turns must be independent but for sums by `+=`,
+    and `k` may only be added to an index. Numbers have the kernel's type `real`.
+    Arrays hold floats, unless they are named in `unsuited`.
     """
     loop = _Loop(unsuited)
     try:

@@ -127,7 +127,7 @@ class Index(Moving):
         data = target.args[0] if isinstance(target, Parameter) else target
         if any(isinstance(item, str) for item in items) or getattr(data, "is_uneven", False):
             return super().shape(target, key=key)
-        rows = items[0]
+        rows: Any = items[0]
         is_list = len(items) == 1 and isinstance(rows, np.ndarray) and rows.ndim == 1 and target.ndim > 0
         # Unsigned, a negative index is huge, so one quick pass shows the usual case to be in range.
         if is_list and rows.dtype in (np.int32, np.int64) and _highest(rows) < target.shape[0]:

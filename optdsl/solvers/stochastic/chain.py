@@ -11,7 +11,7 @@ Value = Any  # has + * / and unary minus; one of width 1 broadcasts
 
 
 class Chain(ABC):
-    """With `remembers`, the slope at each affine argument is replaced by its change since the row's last visit."""
+    """With `remembers`, the slope at each affine argument gives way to its change since the last visit."""
 
     def __init__(self, family: Family, remembers: bool = False) -> None:
         self.family, self.remembers = family, remembers
@@ -37,7 +37,7 @@ class Chain(ABC):
 
     @abstractmethod
     def unless_sensing(self, value: Value, weights: Op, factor: float) -> Value:
-        """Sensing puts factor * √|weights| for a loss's slope, so that squared gradients give the curvature."""
+        """Sensing puts factor * √|weights| for a loss's slope, so squared gradients give the curvature."""
 
     @abstractmethod
     def recalled(self, key: Op | Output, width: int) -> Value: ...

@@ -1,7 +1,7 @@
 """Copies each row's indices and numbers into one record, shuffles the records, and deals them to threads.
 
 A shuffle of the whole would miss the cache at every row. So rows are thrown into random buckets, which are
-then shuffled one by one (Sanders, "Random permutations on distributed, external and hierarchical memory", 1998).
+then shuffled one by one (Sanders, "Random permutations on distributed ... memory", 1998).
 Threads get cells as in Gemulla, Nijkamp, Haas and Sismanis, "Large-scale matrix factorization", 2011.
 """
 
@@ -78,7 +78,8 @@ def swap_records(records: Array, a: int, b: int) -> None:
 def _program(columns: list[Column], keys: list[int]) -> Program:
     writes, swaps = [], []
     for k, op in enumerate(columns):
-        place = f"{'numbers' if isinstance(op, Op) else 'records'}[at * np.uint64({len(columns)}) + np.uint64({k})]"
+        table = "numbers" if isinstance(op, Op) else "records"
+        place = f"{table}[at * np.uint64({len(columns)}) + np.uint64({k})]"
         writes.append(f"{place} = {f'columns[{k}][row]' if op else 'row'}")
         a, b = (f"records[{side} + np.uint64({k})]" for side in "ab")
         swaps.append(f"{a}, {b} = {b}, {a}")
@@ -165,7 +166,7 @@ class Deck:
         return spans[: np.searchsorted(np.cumsum(spans[:, 1] - spans[:, 0]), rows) + 1]
 
     def deal(self, slices: int) -> Iterator[list[list[Array]]]:
-        """A pass in slices. A slice is some rounds; a round gives each hand spans that no other's block meets."""
+        """A pass in slices. A slice is some rounds; a round gives each hand spans on blocks of its own."""
         mixed = [self.random.permutation(spans) for spans in self._spans]
         hands = range(self.hands)
         for k in range(slices):

@@ -45,7 +45,7 @@ def aligned(size: int, real: Any) -> Array:
 
 
 class Fused(Engine):
-    """`scheme` says what threads share: "shared" all, "blocks" disjoint blocks in turn, "replicas" nothing."""
+    """`scheme` says what threads share: "shared" all, "blocks" blocks in turn, "replicas" nothing."""
 
     writer = VisitWriter
 
@@ -109,7 +109,7 @@ class Fused(Engine):
         """What a kernel's parameter stands for."""
         match role:
             case "x" | "unit" | "drift":
-                return {"x": self.x, "unit": self.units, "drift": self.drift}[role][owner]  # type: ignore[index]
+                return getattr(self, "units" if role == "unit" else role)[owner]
             case "width" | "first":
                 return np.uint64(owner if role == "width" else owner.first)
             case "records" | "numbers":

@@ -1,4 +1,4 @@
-"""The generated kernels of one family: `visit` for shuffled records, and `survey` for the user's own arrays."""
+"""One family's generated kernels: `visit` for shuffled records, and `survey` for the user's own arrays."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def visit(mode: int, spans: Array, levels: Array, *arguments: Any) -> float:
 
 
 @slot
-def survey(wants_gradient: bool, first: int, last: int, *arguments: Any) -> float:
+def survey(wants_gradient: bool, first: Any, last: Any, *arguments: Any) -> float:
     raise NotImplementedError
 
 
@@ -79,7 +79,7 @@ class VisitWriter(RowWriter):
 
     An unknown meets its share of the penalty whenever a row touches it, as in Pedregosa, Leblond and
     Lacoste-Julien, "Breaking the nonsmooth barrier", 2017. With `remembers` the prox comes before the row's
-    slope, which makes this SAGA for a smooth loss, and PURE-CD (Alacaoglu, Fercoq and Cevher, 2020) for a kink.
+    slope: SAGA for a smooth loss, and PURE-CD (Alacaoglu, Fercoq and Cevher, 2020) for a kink.
     """
 
     def __init__(
@@ -104,7 +104,8 @@ class VisitWriter(RowWriter):
 
     def column(self, op: Op | None, row: str = "record") -> str:
         table = self.parameter("numbers" if op and op.kind is Kind.DATA else "records")
-        return f"{table}[{row} * np.uint64({len(self.columns)}) + np.uint64({self.columns.index(op and (op.gather or op))})]"
+        column = self.columns.index(op and (op.gather or op))
+        return f"{table}[{row} * np.uint64({len(self.columns)}) + np.uint64({column})]"
 
     def _rate(self, variable: Any) -> str:
         return f"rate_{self.numbers[variable]}"
@@ -210,9 +211,8 @@ class VisitWriter(RowWriter):
         for number, atom in self.touches[op.variable].atoms.items():  # type: ignore[index]
             names = ["weight", "scale", "shift", *(f"setting{k}_" for k in range(len(atom.settings())))]
             weight, scale, shift, *settings = (self._field(op, f"{name}{number}", place, j) for name in names)
-            found.append(
-                (weight, scale, shift, f"{self.kernel_of(atom, method)}({', '.join(['{}', *settings])})")
-            )  # type: ignore[list-item]
+            arguments = ", ".join(map(str, ["{}", *settings]))
+            found.append((weight, scale, shift, f"{self.kernel_of(atom, method)}({arguments})"))
         return found
 
     def _move(self, op: Op, place: str, j: str, gradient: str) -> None:

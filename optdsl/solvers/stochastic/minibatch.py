@@ -1,4 +1,4 @@
-"""Many rows a step, on NumPy and BLAS, with the penalty's whole prox. Networks step by Adam (Kingma and Ba, 2015)."""
+"""Many rows a step, on NumPy and BLAS, with the whole prox. Networks step by Adam (Kingma and Ba, 2015)."""
 
 from __future__ import annotations
 
@@ -123,7 +123,7 @@ class Batch(Chain):
                 left = left if op.kind is Kind.SPARSE else self.full(left, op.inputs[0].width)
                 target += (left * left if senses else left).T @ adjoint
             elif op.gather:
-                np.add.at(target, self._picked(op), adjoint)
+                np.add.at(target, op.gather.positions[self.rows], adjoint)
             else:
                 target[self._picked(op)] += (
                     adjoint if op.by_row else np.ones(self.height, out.dtype) @ adjoint
@@ -261,7 +261,7 @@ class Minibatch(Engine):
             weights = ((1 - decay) / (1 - decay**self._taken) for decay in (_MOMENTUM, _MEMORY))
             gradient *= self._scale
             rates = np.array([rate, *weights, 1e-24], self.real)
-            adam(self.x, gradient, *self._moments, self._paces, rates, steps)
+            adam(self.x, gradient, self._moments[0], self._moments[1], self._paces, rates, steps)
             steps = steps.astype(float) * self._scale if has_prox else steps
         if has_prox or (penalty.has_ridge and self._moments is None):
             self.x[:] = self.prox(self.x.astype(float), steps.astype(float) / self.steps)

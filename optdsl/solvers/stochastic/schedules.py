@@ -1,8 +1,8 @@
 """Step sizes: a short trial, the rules for plain steps, and the control of variance-reduced ones.
 
-The rules 1/(kμ) and θ/√k are those of Nemirovski, Juditsky, Lan and Shapiro, "Robust stochastic approximation",
-2009; the randomised and two-phase methods are Ghadimi and Lan's, "Stochastic first- and zeroth-order methods",
-2013; the trial is Bottou's, "Stochastic gradient descent tricks", 2012.
+The rules 1/(kμ) and θ/√k are those of Nemirovski, Juditsky, Lan and Shapiro, "Robust stochastic
+approximation", 2009; the randomised and two-phase methods are Ghadimi and Lan's, "Stochastic first- and
+zeroth-order methods", 2013; the trial is Bottou's, "Stochastic gradient descent tricks", 2012.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from optdsl.solvers.stochastic.engine import Engine
 RULES = ("adaptive", "inverse", "robust", "constant", "randomised", "two-phase")
 _CANDIDATES = 5  # of the two-phase method
 _MOST_SETBACKS = 30
+_ONE_CYCLE_UP_TO = 6  # passes
 
 
 def tried_rate(engine: Engine, x: Array, rate: float) -> float:
@@ -88,7 +89,7 @@ class Course:
 class Cycles:
     """Plain steps, in cycles that double in length. Each ends at a point worth checking.
 
-    The adaptive rule lets the rate fall to zero in each cycle, and the last cycle ends with the user's limits.
+    The adaptive rule lets the rate fall to zero in each cycle, and the last ends with the user's limits.
     """
 
     def __init__(self, course: Course, rule: str, mu: float | None) -> None:
@@ -96,7 +97,8 @@ class Cycles:
         self._scores = (0.0, 0.0)  # at a cycle's start, and a little way into it
 
     def run(self, once: bool = False) -> Iterator[Step]:
-        course, length = self.course, self.engine.first_cycle
+        course = self.course
+        length = course.limit if course.limit <= _ONE_CYCLE_UP_TO and not once else self.engine.first_cycle
         while course.setbacks < _MOST_SETBACKS:
             left, is_first = course.limit - course.passes, not course.passes
             x = yield from self._cycle(left if left < 2 * length and not once else min(length, left))
@@ -176,8 +178,8 @@ class Cycles:
 class Reduced:
     """Variance-reduced steps: SAGA (Defazio, Bach and Lacoste-Julien, 2014), whose rate need not fall.
 
-    For smooth losses the rate grows while the objective falls. With kinks any rate is stable, and it is set to
-    balance the moves of x and of the slopes, as in Applegate et al., "Practical large-scale linear programming", 2021.
+    For smooth losses the rate grows while the objective falls. With kinks any rate is stable, and it is set
+    to balance the moves of x and of the slopes, as in PDLP (Applegate et al., 2021).
     """
 
     def __init__(self, course: Course) -> None:
@@ -215,8 +217,8 @@ class Reduced:
     def run(self) -> Iterator[Step]:
         course, engine = self.course, self.engine
         self._restart()
-        last, slopes = Step(0, course.x, course.verdict), {}
-        is_fresh = True
+        last, is_fresh = Step(0, course.x, course.verdict), True
+        slopes: dict[Output, Array] = {}
         while course.setbacks < _MOST_SETBACKS:
             engine.dual_steps = {
                 output: 0.95 / (course.rate * reach) for output, reach in self._reach.items()

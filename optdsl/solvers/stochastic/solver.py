@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from optdsl.analysis import Composite, Point
 from optdsl.analysis.normal_form import Term
 from optdsl.analysis.objective import Objective
 from optdsl.analysis.overlap import is_everywhere
-from optdsl.analysis.rows import Kind, NotByRows, Rows
+from optdsl.analysis.rows import Kind, NotByRows, Output, Rows
 from optdsl.arrays import Array, spread
 from optdsl.certificates import GapCertifier, Verdict
 from optdsl.certificates.sampled import SettlingCertifier, SlopeCertifier
@@ -41,7 +41,7 @@ _MOST_REMEMBERED = 2**27  # slopes
 class StochasticGradient(Solver):
     name = "sg"
     summary = "stochastic gradient"
-    choices = {
+    choices: ClassVar[dict[str, Any]] = {
         "rule": RULES,
         "step": float,
         "mu": float,
@@ -133,7 +133,7 @@ class StochasticGradient(Solver):
     def _passes(self) -> float:
         """Few rows for each unknown mean a poor condition, and no gain from sampling."""
         tol, crowding = self.request.tol, 1 + 3e4 / self.count
-        if self.composite.loose and self.is_convex:  # kinks on as many rows as unknowns, as in a fused penalty
+        if self.composite.loose and self.is_convex:  # as many kinks as unknowns, as in a fused penalty
             crowding += 300 * min(self.composite.layout.size / self.count, 1) ** 2
         if not self.reduces:
             return crowding * (4 + tol**-0.5)
@@ -202,11 +202,12 @@ class StochasticGradient(Solver):
         has_kinks = any(isinstance(part, Term) for part in composite.loose)
         if self.is_convex and not composite.loose:
             return self._by_gap(GapCertifier(composite, tol))
-        if self.is_convex and SlopeCertifier.applies(composite):
-            slopes = SlopeCertifier(composite, tol)
-            return lambda x: slopes.check(
-                x, {getattr(key, "term", key): y for key, y in engine.memory.items()}
-            )  # type: ignore[misc]
+        if (
+            self.is_convex
+            and not all(part.atom.smooth for part in self.rows.terms)
+            and SlopeCertifier.applies(composite)
+        ):
+            return self._by_slopes
         if not has_kinks and not composite.budgets and (self.is_convex or self.reduces):
             objective = Objective(composite)
             stationarity = StationarityCertifier(objective, tol)
@@ -221,6 +222,15 @@ class StochasticGradient(Solver):
             return settling.check(x, lambda: engine.paces() / np.maximum(engine.touches(), 1), expects_little)
 
         return judge
+
+    @cached_property
+    def _slope_certifier(self) -> SlopeCertifier:
+        return SlopeCertifier(self.composite, self.request.tol)
+
+    def _by_slopes(self, x: Array) -> Verdict:
+        """Plain steps settle on no slopes, and subgradients at x prove nothing."""
+        slopes = {key.term: y for key, y in self.engine.memory.items() if isinstance(key, Output)}
+        return self._slope_certifier.check(x, slopes) if slopes else Verdict(self.engine.objective(x))
 
     def _by_gap(self, certifier: GapCertifier) -> Callable[[Array], Verdict]:
         engine = self.engine
@@ -237,7 +247,7 @@ class Hogwild(StochasticGradient):
 
     name = "hogwild"
     summary = "stochastic gradient on lock-free threads"
-    choices: Any = StochasticGradient.choices | {"scheme": ("shared", "blocks", "replicas")}
+    choices = StochasticGradient.choices | {"scheme": ("shared", "blocks", "replicas")}
 
     def _choose_batch(self) -> int:
         if reason := self.batch_reason():

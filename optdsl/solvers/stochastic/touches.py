@@ -1,4 +1,4 @@
-"""One variable as the row kernels see it: its step sizes, and its penalty spread over the rows that touch it."""
+"""One variable as the row kernels see it: its paces, and its penalty spread over the rows that touch it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from optdsl.arrays import Array, is_scalar, take
 
 
 class Touches:
-    """Each field is one number, one for each slot of the variable, or one for each entry: the least that will do."""
+    """Each field is one number, one for each slot, or one for each entry: the least that will do."""
 
     def __init__(self, usage: Usage, place: slice, penalty: Separable, real: Any) -> None:
         self.place, self.size, self.real = place, place.stop - place.start, real

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from optdsl.analysis.rows import Family, Kind, Op, Output
-from optdsl.codegen import Source, prefetch, unbound
+from optdsl.codegen import Program, Source, prefetch, unbound
 from optdsl.codegen.kernel import text_of
 from optdsl.codegen.vectorising import NAMES, vectorised
 from optdsl.errors import UnsupportedError
@@ -100,6 +100,8 @@ def is_compilable(family: Family) -> bool:
 
 class RowWriter(Chain):
     """Collects a kernel's lines and parameters. A parameter's key says what the caller must pass for it."""
+
+    program: Program
 
     def __init__(self, family: Family, variables: list[Variable], real: Any, remembers: bool = False) -> None:
         super().__init__(family, remembers)
@@ -244,7 +246,7 @@ class RowWriter(Chain):
 
     @contextmanager
     def footprint(self, op: Op, adjoint: Code) -> Iterator[tuple[str, str, str]]:
-        """Loops over the unknowns that a site touches. Gives their slot, their position and their gradient."""
+        """Loops over the unknowns that a site touches. Gives their slot, position and gradient."""
         if op.kind is Kind.READ:
             with self.loop(op.width):
                 yield self.slot(op), self.place(op), adjoint.text
