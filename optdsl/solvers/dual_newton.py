@@ -87,7 +87,7 @@ class DualNewton(Splitting):
         if not size.is_formed or size.rows > min(_MOST_ROWS, size.unknowns / 2):
             raise Refusal("it needs far fewer rows than unknowns, in a stored matrix")
         cells = size.rows * size.unknowns
-        each = 8e-5 + 2 * cells / STREAM_RATE + (0.2 * cells + size.rows**2) * size.rows / BLAS_RATE
+        each = 8e-5 + 2 * cells / STREAM_RATE + (0.08 * cells + size.rows**2) * size.rows / BLAS_RATE
         self.seconds = 2e-3 + _USUAL_ITERATIONS * (each + 1e-8 * size.unknowns)
         if (
             not composite.loose and not composite.budgets

@@ -16,6 +16,7 @@ from optdsl.analysis.normal_form import Formula, Origin, Term, Total
 from optdsl.analysis.split import Split, build_split
 from optdsl.arrays import Array
 from optdsl.certificates import infeasible
+from optdsl.certificates.cones import proved_by_gap
 from optdsl.certificates.kkt import Evidence, ResidualCertifier, crossed_bounds
 from optdsl.certificates.recession import find_ray
 from optdsl.certificates.verdict import unbounded
@@ -120,6 +121,7 @@ class Splitting(Solver):
                 for evidence in iterate.evidence():
                     if (verdict := certifier.check(evidence)).status:
                         break
+                verdict = proved_by_gap(self.composite, evidence.point[:own], verdict, self.request.tol)
                 yield Step(self.iterations, evidence.point[:own], verdict)
             else:
                 yield Step(self.iterations)

@@ -15,7 +15,8 @@ from optdsl.atoms import Elementwise
 if TYPE_CHECKING:
     from optdsl.analysis.split.form import Split
 
-_PASSES = 4
+_MOST_PASSES = 25
+_SETTLED = 1.5  # the spread of the columns' changes in one pass
 
 
 class Units(NamedTuple):
@@ -32,11 +33,15 @@ def find_units(split: Split) -> Units:
     stack, width, ties = split.stack, split.width, _ties(split)
     units = np.ones(sum(stack.shape))
     columns, rows = units[:width], units[width:]
-    for _ in range(_PASSES):
+    for _ in range(_MOST_PASSES):
         _update(rows, np.sqrt(stack.row_squares(columns**2)))
         _tie(units, ties)
-        _update(columns, stack.column_squares(rows**-2.0) ** -0.5)
+        before, found = columns.copy(), stack.column_squares(rows**-2.0) ** -0.5
+        _update(columns, found)
         _tie(units, ties)
+        changes = (columns / before)[found < np.inf]
+        if changes.max(initial=0) <= _SETTLED * changes.min(initial=np.inf):
+            break
     _update(rows, np.sqrt(stack.row_squares(columns**2)))
     _tie(units, ties)
     # Constants that keep x from zero tell its size. Other bounds may be only a far fence.
