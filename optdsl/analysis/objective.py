@@ -59,6 +59,9 @@ class Objective:
         self.outers = [*(self._outer(part) for part in composite.loose if isinstance(part, Formula)), *extra]
         self.tape = Tape(composite.form, [outer.root for outer in self.outers]) if self.outers else None
         self.is_convex = composite.form.objective.is_convex and not extra
+        self.has_wavy_loss = any(
+            loss.atom.curvature is Curvature.UNKNOWN and not loss.is_coupled for loss in self.smooth.losses
+        )
         self.has_gauss_newton = bool(self.outers) and all(outer.atom is not None for outer in self.outers)
 
     def _outer(self, formula: Formula) -> Outer:
@@ -177,6 +180,8 @@ class Local:
         units = np.zeros(len(self.x)) + self.objective.penalty.ridge
         if smooth.height:
             rough = smooth.curvatures(self.point.u, caution=1.0).rough_diagonal()
+            if self.objective.has_wavy_loss:  # at an inflection, the slopes still say how far is far
+                rough = np.maximum(rough, self.point.dual**2 * smooth.height / (self.size or 1))
             units += smooth.design.column_squares(spread(rough, smooth.height))
 
         def signs(count: int) -> Array:

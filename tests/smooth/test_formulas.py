@@ -106,6 +106,17 @@ def test_small_formulas(text, status, least, solver):
     assert least is None or result.objective == pytest.approx(least, rel=1e-3, abs=1e-30)
 
 
+@pytest.mark.parametrize("solver", METHODS)
+def test_a_bounded_loss_from_its_inflection(solver):
+    random = np.random.default_rng(4)
+    A = random.standard_normal((200, 5))
+    labels = np.sign(A[:, 0] + 0.2 + 0.3 * random.standard_normal(200))
+    text = "var x[5], c\nminimize sum(sigmoid(-y*(A@x + c))) + sumsq(x)"
+    result = od.parse(text, A=A, y=labels).solve(solver)
+    assert result.status == "stationary"
+    assert np.mean(np.sign(A @ result["x"] + result["c"]) == labels) > 0.85
+
+
 @pytest.mark.parametrize("units", [1, 1e-7, 1e7])
 def test_hock_schittkowski_71(units):
     text = f"""var x[4] = [1, 5, 5, 1]

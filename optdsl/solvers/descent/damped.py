@@ -43,6 +43,10 @@ class DampedNewton(Rule):
         self.scale: Array = 0.0
 
     def direction(self, site: Site, search: Search) -> Work:
+        if (
+            not search.iterations and search.objective.has_wavy_loss
+        ):  # a long first step would end on a plateau
+            self.damping, self.scale = max(self.damping, 1.0), search.units
         self.is_dense = len(site.index) <= self.dense_up_to and not self.by_differences
         if self.is_dense:
             yield None
