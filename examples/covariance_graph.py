@@ -1,4 +1,7 @@
-"""Find which variables depend on each other directly. Give a file name to draw it, which needs matplotlib."""
+"""Find which variables depend on each other directly.
+
+Give a file name to draw it, which needs matplotlib.
+"""
 
 import sys
 

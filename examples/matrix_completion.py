@@ -1,4 +1,7 @@
-"""Complete a matrix of rank 3 from a fifth of its entries. Give a file name to draw it, which needs matplotlib."""
+"""Complete a matrix of rank 3 from a fifth of its entries.
+
+Give a file name to draw it, which needs matplotlib.
+"""
 
 import sys
 

@@ -1,4 +1,7 @@
-"""Sparse PCA by its semidefinite relaxation. Give a file name to draw it, which needs matplotlib."""
+"""Sparse PCA by its semidefinite relaxation.
+
+Give a file name to draw it, which needs matplotlib.
+"""
 
 import sys
 

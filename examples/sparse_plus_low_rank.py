@@ -1,4 +1,7 @@
-"""Robust PCA: split a matrix into low rank and gross errors. Give a file name to draw it, which needs matplotlib."""
+"""Robust PCA: split a matrix into low rank and gross errors.
+
+Give a file name to draw it, which needs matplotlib.
+"""
 
 import sys
 

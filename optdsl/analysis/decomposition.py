@@ -71,13 +71,12 @@ def _rows(argument: Affine, variable: Variable, partner: Variable) -> tuple[Arra
     own, other = argument.blocks.get(variable), argument.blocks[partner]
     if len(argument.blocks) != 2 or not isinstance(own, Selection) or not isinstance(other, Selection):
         return None
-    if partner.symmetric or partner.is_complex or not np.array_equal(own.index, other.index):
+    if partner.symmetric or partner.is_complex or not np.any(own.scale) or not own.shape[0]:
         return None
-    first = int(np.argmax(np.abs(own.scale))) if np.size(own.scale) else 0
-    if not np.any(own.scale) or (
-        own.index is not None and np.bincount(own.index).max(initial=2 * (not own.cost)) > 1
-    ):
+    is_gathered = own.index is not None or other.index is not None
+    if is_gathered and (np.any(own.positions != other.positions) or np.bincount(own.positions).max() > 1):
         return None
+    first = int(np.argmax(np.abs(own.scale)))
     ratio = float(take(other.scale, first) / take(own.scale, first))
     if not ratio or not np.allclose(other.scale, ratio * own.scale, rtol=1e-15, atol=0):
         return None

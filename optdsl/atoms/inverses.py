@@ -8,7 +8,7 @@ import numpy as np
 
 from optdsl.arrays import Array
 from optdsl.atoms.base import Coupled
-from optdsl.atoms.spectra import log_determinant, symmetrised
+from optdsl.atoms.spectra import cholesky_factor, log_determinant, symmetrised
 from optdsl.operators import Matrix, Operator
 
 
@@ -57,10 +57,9 @@ def _square(t: Array) -> Array:
 
 def _inverse(t: Array) -> Array:
     """NaN outside the domain."""
-    try:
-        root = np.linalg.inv(np.linalg.cholesky(symmetrised(_square(t))))
-    except np.linalg.LinAlgError:
+    if (factor := cholesky_factor(_square(t))) is None:
         return np.full_like(_square(t), math.nan)
+    root = np.linalg.inv(factor)
     return root.T @ root
 
 
@@ -76,7 +75,8 @@ class _Sandwich(Operator):
         W, V, squares = self.W, self.V, x.T.reshape(-1, *self.W.shape)
         return (W @ squares @ V + V @ squares @ W).reshape(x.T.shape).T / 2
 
-    adjoint = apply
+    def adjoint(self, y: Array) -> Array:
+        return self.apply(y)
 
     def columns(self, index: Array) -> Matrix:
         return Matrix(self.apply(1.0 * (np.arange(self.W.size)[:, None] == index)))

@@ -9,7 +9,9 @@ import numpy as np
 from optdsl.arrays import Array
 from optdsl.atoms.inverses import SmoothLogBarrier
 from optdsl.atoms.spectra import OfEigenvalues, OfSingularValues, OfSymmetric, log_determinant, water_level
-from optdsl.expressions import Curvature
+from optdsl.expressions import Call, Curvature, Expression
+from optdsl.expressions.indexing import Transpose
+from optdsl.expressions.spelling import operand_of, spelling
 from optdsl.operators.singular import largest_singular_value
 
 
@@ -123,3 +125,9 @@ class NegativeSemidefinite(OfEigenvalues):
 
     def spectrum_prox(self, values: Array, step: float) -> Array:
         return np.minimum(values, 0)
+
+
+@spelling(Nuclear, SpectralNorm)
+def _without_a_transpose(call: Call) -> Expression | None:
+    matrix = operand_of(call.operands[0], Transpose)
+    return None if matrix is None else call.function.call(matrix)

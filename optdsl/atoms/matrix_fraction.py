@@ -12,7 +12,7 @@ from optdsl.atoms.layouts import Trace, hstack, vstack
 from optdsl.atoms.lifting import Lifting
 from optdsl.atoms.linear import Sum
 from optdsl.atoms.powers import Square
-from optdsl.atoms.spectra import OfSymmetric, require_symmetric, symmetrised
+from optdsl.atoms.spectra import OfSymmetric, cholesky_factor, require_symmetric
 from optdsl.errors import DataError, ShapeError
 from optdsl.expressions import Call, Expression, Function, Values, as_expression
 from optdsl.expressions.graph import both_shapes
@@ -36,10 +36,8 @@ class MatrixFraction(OfSymmetric):
         return ()
 
     def value(self, x: Array, P: Array) -> Array:
-        try:
-            return np.sum(np.linalg.solve(np.linalg.cholesky(symmetrised(P)), x) ** 2)
-        except np.linalg.LinAlgError:
-            return np.float64(math.inf)
+        factor = cholesky_factor(P)
+        return np.float64(math.inf) if factor is None else np.sum(np.linalg.solve(factor, x) ** 2)
 
     def epigraph(self, lift: Lifting, *operands: Expression) -> Expression:
         """By Schur's complement, T ⪰ xᵀP⁻¹x just where [[P, x], [xᵀ, T]] is semidefinite."""
@@ -84,11 +82,10 @@ class Whitening(Function):
         return cls()
 
     def value(self, P: Array) -> Array:
-        try:
-            return np.linalg.inv(np.linalg.cholesky(symmetrised(P)))
-        except np.linalg.LinAlgError:
+        if (factor := cholesky_factor(P)) is None:
             cause = "the matrix of matrix_frac is not positive definite"
-            raise DataError(cause, "add a small multiple of eye(n) to it") from None
+            raise DataError(cause, "add a small multiple of eye(n) to it")
+        return np.linalg.inv(factor)
 
 
 @spelling(MatrixFraction)

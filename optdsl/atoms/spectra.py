@@ -17,6 +17,7 @@ from optdsl.errors import ModelError, ShapeError
 from optdsl.expressions import Call, Expression, Function, Values, Variable, walk
 from optdsl.operators.singular import Factors, PartialSVD
 
+_LEAST_PIVOT = 1e-12
 _FAR = 2.0**100  # a multiple of the variables at which an affine map's offset is lost in rounding
 
 
@@ -142,13 +143,19 @@ def symmetrised(square: Array) -> Array:
     return (square + square.T) / 2
 
 
+def cholesky_factor(symmetric: Array) -> Array:
+    """None unless the matrix is positive definite by more than rounding, in any units of its rows."""
+    try:
+        factor = np.linalg.cholesky(symmetrised(symmetric))
+    except np.linalg.LinAlgError:
+        return None
+    return factor if np.all(factor.diagonal() ** 2 > _LEAST_PIVOT * symmetric.diagonal()) else None
+
+
 def log_determinant(symmetric: Array) -> Array:
     """−∞ unless the matrix is positive definite."""
-    try:
-        value = 2 * np.sum(np.log(np.linalg.cholesky(symmetrised(symmetric)).diagonal()))
-    except np.linalg.LinAlgError:
-        return np.float64(-math.inf)
-    return value if value == value else np.float64(-math.inf)
+    factor = cholesky_factor(symmetric)
+    return np.float64(-math.inf) if factor is None else 2 * np.sum(np.log(factor.diagonal()))
 
 
 def water_level(values: Array, volume: float) -> float:

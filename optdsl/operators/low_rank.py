@@ -150,7 +150,7 @@ class Pattern:
         start = np.random.default_rng(0).standard_normal(width)
         top = eigsh(rest, 1, which="LA", v0=start, ncv=40, tol=_LANCZOS_TOL, return_eigenvectors=False)[0]
         image = G.T @ (G @ V)
-        coupling = np.linalg.qr(outside(image), mode="r")
+        coupling: Array = np.linalg.qr(outside(image), mode="r")
         beyond = top * (1 + _LANCZOS_TOL) - 1
         bound = np.block([[V.T @ image, coupling.T], [coupling, beyond * np.eye(len(coupling))]])
         return float(scale * np.sqrt(np.max(np.linalg.eigvalsh(bound), initial=beyond)))

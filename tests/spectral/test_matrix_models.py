@@ -44,7 +44,7 @@ COMPLETION = {
     "mask": ("X", "minimize sumsq(K*X - M) + 2*nuclear(X)", sumsq(times(K, X) - M) + 2 * nuclear(X)),
     "weights": (
         "X",
-        "minimize sum(K*H*(M - X)^2) + nuclear(3*X)",
+        "minimize sum(K*H*(M - X)^2) + nuclear((3*X).T)",
         cp.sum(times(K * H, (M - X) ** 2)) + 3 * nuclear(X),
     ),
     "huber": (
@@ -265,7 +265,8 @@ def test_agrees_with_cvxpy(name):
     assert result.status == "optimal"
     assert result.objective * (-1 if text.startswith("max") else 1) == pytest.approx(optimum, rel=3e-6)
     assert result[result.model.objective] == pytest.approx(result.objective, rel=1e-9)
-    assert solver == "auto" or result.certificate == "duality gap"
+    if solver != "auto" or name in ("doubly nonnegative", "between matrices", "design", "average variance"):
+        assert result.certificate == "duality gap"
 
 
 @pytest.mark.parametrize(
@@ -317,3 +318,10 @@ def test_models_without_an_optimum(variables, text, status):
 def test_bad_matrices_are_named(variables, text, words):
     with pytest.raises(od.ModelError, match=words):
         parsed(variables, text).solve()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_matrix_that_is_singular_but_for_rounding_has_no_logdet(seed):
+    model = "var w[2]\nmaximize logdet(V.T@diag(w)@V) subject to w >= 0, sum(w) == 1"
+    result = od.parse(model, V=np.random.default_rng(seed).normal(size=(2, 3))).solve(max_iter=20)
+    assert not result.status.is_solved and result.objective == -np.inf

@@ -49,6 +49,7 @@ class DeterminantNewton(Solver):
             raise Refusal("it takes no penalty on groups")
         self.order, self.weight = term.shape[0], float(np.sum(term.weights))
         self.seconds = 10 * (4 * OVERHEAD + 5 * self.order**3 / BLAS_RATE)
+        self.bytes = 8 * 16 * self.order**2
 
     def programs(self) -> list[Program]:
         return [program_for(self.composite.penalty)]

@@ -164,7 +164,7 @@ class _State:
         if left.size and right.size:
             turn_right, values, turn_left = np.linalg.svd(right.T @ image, full_matrices=False)
             left, right = left @ turn_left.T, right @ turn_right
-        taken = np.count_nonzero(values > self.weight)
+        taken = int(np.count_nonzero(values > self.weight))
         self.excess = np.max(values, initial=0) / self.weight - 1
         wanted = max(_LEAST_PROBES, (len(s) + taken) // 2 if taken == width else min(taken + 4, width))
         kept = right[:, taken : taken + wanted - 1]  # one probe at least is new, so that none is missed

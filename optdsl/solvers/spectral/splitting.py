@@ -59,11 +59,14 @@ class LowRankSplitting(Solver):
             own.has_ridge or own.entry_costs or own.group_costs or own.is_bounded and model.other.group_costs
         ):
             raise Refusal(f"with a partner, {variable.name} may have bounds but no other cost")
+        if link and isinstance(link.part, Condition) and own.is_bounded and model.other.is_bounded:
+            raise Refusal("ties two bounded variables, so it may conflict with them", link.part.origin)
         if link and model.other.group_costs and np.ndim(link.softness):
             raise Refusal("ties the entries of a group unequally", link.part.origin)
         if not PenaltyDual(own).can_shrink:
             raise Refusal("a cost falls for ever")
         self.seconds = 60 * (3 * OVERHEAD + 1e-8 * variable.size)
+        self.bytes = 8 * 40 * variable.size
 
     def steps(self, x: Array) -> Iterator[Step]:
         model, tol = self.model, self.request.tol
