@@ -80,6 +80,7 @@ class Problem:
         started = time.perf_counter()
         request = make_request(solver, tol, max_iter, time_limit, threads, seed, options)
         is_plain = callback is None and not progress and time_limit is None
+        is_plain &= cluster is None and checkpoint is None and not has_shards(self.model, request)
         if is_plain and (result := self._solve_again(start, request, started)):
             return result
         with placed(self.model, request, cluster), thread_limit(self.model, request):

@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 
 from optdsl.cli.arguments import BAD_INPUT, UNSOLVED, build_parser
 from optdsl.errors import ModelError
@@ -32,11 +32,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), output.fileno())
 
     try:
+        from optdsl import sessions
         from optdsl.cli import commands
 
         with redirect_stdout(sys.stderr), warnings.catch_warnings():  # only `show` reaches standard output
             warnings.showwarning = lambda message, *place, **more: print(f"warning: {message}")
-            return int(getattr(commands, arguments.command)(arguments, show))
+            address = getattr(arguments, "cluster", None)
+            with nullcontext() if address is None else sessions.placed(address):
+                return int(getattr(commands, arguments.command)(arguments, show))
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return UNSOLVED

@@ -100,7 +100,8 @@ def _add_command(commands: Any, name: str, purpose: str, examples: str, own_flag
         metavar="[NAME=]FILE",
         help="FILE binds every array of an .npz or .mat file by name, or fills the data that is lacking; "
         "NAME=FILE binds one array or table (.npy, CSV, Excel, Parquet, Matrix Market, an image); "
-        "X,y=FILE binds a LIBSVM file's features and labels",
+        "X,y=FILE binds a LIBSVM file's features and labels; "
+        "a quoted pattern such as 'parts/*.npz' is one data set split by rows",
     )
     repeated = {"action": "append", "default": [], "type": _assignment, "metavar": "NAME=VALUE"}
     add("--set", **repeated, help="give a param a number or a list: tau=0.1, 'w=[1, 2, inf]'")
@@ -122,6 +123,7 @@ def _add_command(commands: Any, name: str, purpose: str, examples: str, own_flag
     )
     threads = _number(int, lambda number: number >= 1, "a whole number, 1 or more")
     add("--threads", type=threads, metavar="N", help="use at most N threads")
+    add("--cluster", metavar="ADDRESS", help="run on the workers of this Dask scheduler: tcp://host:8786")
     add("--seed", type=whole, default=0, metavar="N", help="for random orders and randn (default 0)")
     add("--option", **repeated, help="one of the solver's own settings, which explain lists")
     if own_flags:
@@ -200,6 +202,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--plot", metavar="FILE", help="draw the convergence and the solution (.png, .svg, .pdf)"
     )
     output.add_argument("--start", metavar="FILE", help="begin from a saved result")
+    output.add_argument("--checkpoint", metavar="FILE", help="save progress there, and resume from it")
     output = _add_command(
         commands, "path", "solve at many values of a param, and cross-validate", _PATH, _path_flags
     )

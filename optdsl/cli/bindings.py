@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from optdsl.data import Labelled, Table, read
+from optdsl.data import Labelled, Sharded, read
 from optdsl.errors import DataError, ModelError, did_you_mean
+from optdsl.expressions import Data
 from optdsl.language import Input, constant
 from optdsl.language.files import one_value
 
@@ -77,6 +78,8 @@ def _setting(name: str, text: str) -> Any:
 
 def _as_meant(value: Any, target: Input | None, path: str) -> Any:
     """Only NumPy's files can tell a vector from a matrix of one row or column."""
+    if isinstance(value, Sharded) and value.shape[1:] == (1,) and value.names is None:
+        return value if not target or target.axes else Data(value, shape=value.shape[:1])
     is_line = isinstance(value, np.ndarray) and value.ndim == 2 and 1 in value.shape
     if is_line and target and target.axes is None and not {".npy", ".npz"} & set(Path(path.lower()).suffixes):
         return value.reshape(-1)
@@ -119,9 +122,9 @@ def _by_what_is_lacking(
             return dict(zip(pairs[0], contents, strict=True))
         raise DataError(f"which names take the features and labels of {path}?", f"write --data X,y={path}")
     stem = Path(path).name.partition(".")[0]
-    columns = [name for name in lacking if isinstance(contents, Table) and name in contents.names]
+    columns = [name for name in lacking if name in (getattr(contents, "names", None) or ())]
     if columns and all(inputs[name].axes != 2 for name in columns):
-        return {name: contents.column(name) for name in columns}
+        return {name: one_value(contents, name) for name in columns}
     if stem in lacking:
         return {stem: contents}
     if len(declared or lacking) == 1:

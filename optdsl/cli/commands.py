@@ -6,6 +6,7 @@ import json
 import os
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Mapping
+from glob import glob
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ def solve(arguments: Namespace, show: Show) -> int:
     problem = _problem(arguments)
     if arguments.out is not None:
         check_content(arguments.out, problem.model)
-    result = problem.solve(start=start, **_solver_keywords(arguments))
+    result = problem.solve(start=start, checkpoint=arguments.checkpoint, **_solver_keywords(arguments))
     show(result_json(result) if arguments.json else str(result))
     if arguments.out is not None:
         save(result, arguments.out)
@@ -159,6 +160,7 @@ def _check_outputs(arguments: Namespace, loaded: Iterable[Any]) -> None:
     given = vars(arguments)
     flags = [*arguments.data, *given.get("new", ())]
     sources = [arguments.model, *loaded, *(split_data(flag)[1] for flag in flags), given.get("fit") or ""]
+    sources += [match for source in sources for match in glob(str(source))]
     out = {"predict": (".csv",), "path": exporting.SUFFIXES}.get(arguments.command, ())
     suffixes = {"out": out, "table": exporting.SUFFIXES, "plot": plots.SUFFIXES}
     files = {flag: given[flag] for flag in suffixes if given.get(flag) is not None}

@@ -40,6 +40,8 @@ def as_data(source: object) -> Any:
         raise DataError("a Dask frame does not know its rows", "bind its .to_dask_array(lengths=True)")
     if is_instance(source, "polars", "LazyFrame"):
         raise DataError("a LazyFrame holds no data yet", "bind its .collect()")
+    if isinstance(source, DataError):  # an array on which a pattern's files disagree
+        raise source
     if isinstance(source, os.PathLike):
         raise DataError(f"{source} is a path, not data", "read it with load(...) in the model")
     return _as_array(source)

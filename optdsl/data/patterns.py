@@ -96,16 +96,20 @@ def _odd_one(traits: dict[str, Any]) -> tuple[str | None, str]:
 
 
 def _member(name: str, files: dict[str, dict[str, Member]], width: int | None) -> Any:
+    """Where the files disagree on an array's rows, the value is the fault, to be raised if it is ever bound."""
     members = {path: survey[name] for path, survey in files.items()}
     first = next(iter(members.values()))
     fits = {path: member.shape[:1] == (_height(files[path]),) for path, member in members.items()}
     if not all(fits.values()) and len({(member.shape, member.digest) for member in members.values()}) == 1:
         return read(next(iter(files)))[name]
     if not all(member.shape for member in members.values()):
-        return _Disputed(f"the number {name} differs between {next(iter(files))} and other shards")
+        return DataError(
+            f"the number {name} differs between {next(iter(files))} and other shards",
+            "write that shard again",
+        )
     if any(fits.values()) and (path := next((path for path, fit in fits.items() if not fit), None)):
         cause = f"{name} has {members[path].shape[0]:,} rows in {path}, whose other data has {_height(files[path]):,}"
-        return _Disputed(cause)
+        return DataError(cause, "write that shard again")
     tail, shifts = first.shape[1:], dict.fromkeys(members, 0)
     if name == _FEATURES:  # both the width and the first index are those of all the files
         from_zero = any(member.counts_from_zero for member in members.values())
@@ -131,15 +135,6 @@ def _member(name: str, files: dict[str, dict[str, Member]], width: int | None) -
     return Sharded(
         (edges[-1], *tail), np.dtype(complex) if is_complex else first.dtype, edges, pieces, first.names
     )
-
-
-class _Disputed(NamedTuple):
-    """An array on which the files disagree. It is a fault only if the model uses it."""
-
-    cause: str
-
-    def __array__(self, *unused: Any, **also_unused: Any) -> Any:
-        raise DataError(self.cause, "write that shard again")
 
 
 def _other_columns(name: str, odd: str, own: Member, usual: str, theirs: Member) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,12 @@ class Sharded:
     edges: tuple[int, ...]
     files: Sequence[Piece] = ()
     names: tuple[str, ...] | None = None  # of a table's columns
+
+    def column(self, name: str) -> Sharded:
+        """Of a table."""
+        Table(self.names or (), np.zeros((self.shape[1], 0)), self.files[0].name).column(name)  # or its error
+        pieces = [piece._replace(pick=partial(_column, piece.pick, name)) for piece in self.files]
+        return Sharded(self.shape[:1], self.dtype, self.edges, pieces)
 
     def cut(self, edges: Sequence[int]) -> list[Piece]:
         """A piece for each range of rows."""
@@ -58,6 +65,10 @@ class DaskRows(Sharded):
             )
             for a, b in zip(edges, edges[1:], strict=False)
         ]
+
+
+def _column(pick: Any, name: str, contents: Any) -> Any:
+    return pick(contents).column(name)
 
 
 def _computed(block: Any) -> Any:

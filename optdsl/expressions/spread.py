@@ -2,30 +2,25 @@
 
 from __future__ import annotations
 
-import hashlib
-import io
-import pickle
 from collections.abc import Callable, Sequence
 from copy import copy
-from functools import cached_property, partial, reduce
+from functools import cached_property, reduce
 from operator import add
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from optdsl import sessions
 from optdsl.arrays import Array, Shape
-from optdsl.data import Table, as_data
-from optdsl.data.sharded import Sharded, bytes_of, joined
-from optdsl.errors import UnsupportedError
+from optdsl.data.sharded import joined
 from optdsl.expressions.dimensions import axis_groups, rebuilt
 from optdsl.expressions.function import Learning
 from optdsl.expressions.graph import Call, Data, Expression, Literal, Parameter, Variable, shape_of, walk
 from optdsl.expressions.indexing import Index, Key
-from optdsl.expressions.prediction import Learned, stand_in
-from optdsl.expressions.values import Deferred, Values, conformed
-from optdsl.operators import Matrix, Operator, join
-from optdsl.sessions import Job, Piece
+from optdsl.expressions.prediction import Learned
+from optdsl.expressions.shipping import Fixed, Program, Rows, Unsplittable, picked_rows, with_rows
+from optdsl.expressions.values import Deferred, Values
+from optdsl.operators import Matrix, join
 
 ADDITIVE = ("sum", "sumsq", "l1", "@")
 # How the shards' results make the whole one. The second argument is each shard's share of the rows.
@@ -37,24 +32,6 @@ _COMBINED: dict[str, Callable[[list[Any], Array], Any]] = {
     "l2": lambda parts, _: reduce(np.hypot, parts),
     "logsumexp": lambda parts, _: reduce(np.logaddexp, parts),
 }
-
-
-class Unsplittable(UnsupportedError):
-    """The model cannot be worked out shard by shard."""
-
-    def __init__(self, cause: str, hint: str | None = None, span: Any = None) -> None:
-        usual = (
-            "over shards, the rows may meet the variables only in sums or means over rows in the objective"
-        )
-        super().__init__(cause, hint or usual, span)
-
-
-class Rows(Expression):
-    """A leaf of a formula for the shards. Its source is Sharded, or an array that is cut to match."""
-
-    def __init__(self, like: Expression, source: Any) -> None:
-        self.shape, self.is_complex, self.span = like.shape, like.is_complex, like.span
-        self.name, self.source = like.words(), source
 
 
 class Spread(Deferred):
@@ -83,6 +60,32 @@ class Spread(Deferred):
         with sessions.current() as session:
             return session.map(Program([self]).job(), _evaluated, function)
 
+    def __array__(self, *unused: Any, **also_unused: Any) -> Array:
+        """For a column that is asked for whole, as labels are to make folds."""
+        if len(self.shape) > 1 and self.shape[1:] != (1,):
+            raise Unsplittable(f"{self.node.words()} would have to leave its shards", span=self.node.span)
+        return np.asarray(self.gathered())
+
+    def picked(self, index: Array) -> Spread:
+        """The rows at the ascending `index`, which stay on their shards."""
+        edges, made = Program([self]).edges, dict[int, Spread]()
+
+        def pick(spread: Spread) -> Spread:
+            if id(node := spread.node) not in made:
+                shape, operands = (
+                    with_rows(node.shape, spread.axis, len(index)),
+                    [*map(pick, spread.operands)],
+                )
+                if isinstance(node, Rows):
+                    new: Any = copy(node)
+                    new.shape, new.source = shape, picked_rows(node, spread.axis or 0, edges, index)
+                else:
+                    new = rebuilt(node, {key: own.node for key, own in made.items()}, shape)  # type: ignore[arg-type]
+                made[id(node)] = Spread(new, spread.axis, operands)
+            return made[id(node)]
+
+        return pick(self)
+
     def gathered(self) -> Any:
         parts = self._on_shards()
         return join(parts, self.axis or 0) if isinstance(parts[0], Matrix) else joined(parts, self.axis or 0)
@@ -110,6 +113,11 @@ class Spread(Deferred):
         given = {id(arg): value for arg in sources(call) if isinstance(value := values.stored(arg), Spread)}
         if issubclass(call.function, Learning) and id(call.operands[0]) not in given:
             return values.function(call).value(values.stored(call.operands[0]))
+        if call.function is Index and self.axis == 0 and len(given) == 1 and len(call.args[1].args) == 1:
+            (index,) = values.stored(call.args[1])
+            is_list = id(call.args[0]) in given and np.ndim(index) == 1 and index.dtype.kind in "iu"
+            if is_list and len(index) and index[0] >= 0 and np.all(index[:-1] <= index[1:]):
+                return self.picked(index)
         try:
             result = follow(call, given, values)
             if result.axis is not None:
@@ -128,11 +136,9 @@ class Spread(Deferred):
 class _SpreadKey(tuple, Deferred):
     """An index with sharded items. Blanks of their shapes stand for them."""
 
-    spread: Spread
-
     def __new__(cls, items: Any, spread: Spread) -> _SpreadKey:
         key = super().__new__(cls, items)
-        key.spread, key.after = spread, spread.after  # type: ignore[method-assign]
+        key.after = spread.after
         return key
 
 
@@ -194,122 +200,8 @@ def _restated(root: Call, given: dict[int, Spread], values: Values) -> Expressio
     for node in walk([root], is_kept):
         if id(node) in made or isinstance(node, Literal) or isinstance(node, Variable) and is_kept(node):
             continue
-        made[id(node)] = rebuilt(node, made) if is_kept(node) else _Fixed(node, values.stored(node))  # type: ignore[arg-type]
+        made[id(node)] = rebuilt(node, made) if is_kept(node) else Fixed(node, values.stored(node))  # type: ignore[arg-type]
     return made[id(root)]
-
-
-class _Fixed(Data):
-    def __init__(self, like: Expression, value: Any) -> None:
-        vars(self).update(vars(stand_in(like)), value=value, psd=getattr(like, "psd", False))
-
-
-class Local(NamedTuple):
-    """A program's formulas on one shard."""
-
-    roots: list[Expression]
-    values: Values
-
-
-class Program:
-    """Formulas with what each shard needs to evaluate them, and nothing else of the model."""
-
-    def __init__(self, spreads: Sequence[Spread], shards: int = 1) -> None:
-        """`shards` is how many to make where no data is split already."""
-        axes, pending = {}, list(spreads)
-        while pending:
-            if id((spread := pending.pop()).node) not in axes:
-                axes[id(spread.node)] = spread.axis
-                pending += spread.operands
-        nodes = list(walk(spread.node for spread in spreads))
-        self._leaves = [(node, axes[id(node)] or 0) for node in nodes if isinstance(node, Rows)]
-        made: dict[int, Expression] = {id(node): _Slot(node) for node, _ in self._leaves}
-        for node in nodes:
-            if isinstance(node, Call):
-                made[id(node)] = rebuilt(node, made)
-        steps = [(made.get(id(node), node), axes.get(id(node))) for node in nodes]
-        self.localize = partial(_localized, steps, [made[id(spread.node)] for spread in spreads])
-        heights = {node.shape[axis]: node for node, axis in self._leaves}
-        if len(heights) > 1:
-            names = " and ".join(node.name for node in heights.values())
-            raise Unsplittable(f"{names} have different numbers of rows", "shard one data set only")
-        split = [node.source for node, _ in self._leaves if isinstance(node.source, Sharded)]
-        even = np.unique(np.linspace(0, max(heights), shards + 1).astype(int)).tolist()
-        self.edges = max(split, key=lambda s: (bool(s.files), np.prod(s.shape))).edges if split else even
-
-    def job(self, build: Callable[[list[Any]], Any] | None = None) -> Job:
-        """With `build`, which wraps `localize`, the shards keep what it makes for as long as it stays the same."""
-        pieces = list(zip(*(_cut(node, axis, self.edges) for node, axis in self._leaves), strict=True))
-        if build is None:
-            return Job(None, self.localize, pieces)
-        return Job(_digest((build, [[piece.key for piece in own] for own in pieces])), build, pieces)
-
-
-class _Slot(Data):
-    def __init__(self, rows: Rows) -> None:
-        vars(self).update(vars(stand_in(Literal(0))), name=rows.name, span=rows.span)
-        self.shape, self.is_complex = rows.shape, rows.is_complex
-        self.is_raw = isinstance(rows.source, Sharded)
-
-
-def _cut(rows: Rows, axis: int, edges: Sequence[int]) -> list[Piece]:
-    value = rows.source
-    if isinstance(value, Sharded):
-        return value.cut(edges)
-    if isinstance(value, Operator) and not isinstance(value, Matrix):
-        raise Unsplittable(f"{rows.name} is an operator, with no stored rows to split", span=rows.span)
-    pieces = []
-    for part in map(slice, edges, edges[1:]):
-        if isinstance(value, Table | Matrix):
-            own = value.T.rows(part).T if axis else value.rows(part)  # type: ignore[union-attr]
-        else:
-            own = value[(slice(None),) * axis + (part,)]
-        pieces.append(Piece((_Identity(value), axis, part.start, part.stop), "", bytes_of(own), own))
-    return pieces
-
-
-class _Identity(int):
-    """An array's id, which holds the array lest another take that id."""
-
-    def __new__(cls, value: Any) -> _Identity:
-        identity = super().__new__(cls, id(value))
-        vars(identity)["value"] = value
-        return identity
-
-    def __reduce__(self) -> Any:
-        return int, (int(self),)
-
-
-def _digest(thing: Any) -> bytes:
-    pickler = _Hashing(stream := io.BytesIO())
-    pickler.dump(thing)
-    return hashlib.sha256(stream.getbuffer()).digest()
-
-
-class _Hashing(pickle.Pickler):
-    def persistent_id(self, thing: Any) -> int | None:
-        """A user's own atom may be a class that no import finds."""
-        return id(thing) if isinstance(thing, type) else None
-
-
-def _localized(steps: list[tuple[Expression, int | None]], roots: list[Expression], rows: list[Any]) -> Local:
-    made: dict[int, Expression] = {}
-    given, pending, height = [], iter(rows), 0
-    for node, axis in steps:
-        if isinstance(node, _Slot):
-            made[id(node)] = own = copy(node)
-            value = as_data(next(pending)) if node.is_raw else next(pending)
-            height = shape_of(value)[axis or 0]
-            own.stored_shape, own.shape = shape_of(value), _with_rows(node.shape, axis, height)
-            given.append((own, conformed(own, value) if node.is_raw else value))
-        elif isinstance(node, _Fixed):
-            given.append((node, vars(node)["value"]))
-        elif isinstance(node, Call):
-            made[id(node)] = rebuilt(node, made, _with_rows(node.shape, axis, height))
-    return Local([made[id(root)] for root in roots], Values(given))
-
-
-def _with_rows(shape: Shape, axis: int | None, height: int) -> Shape:
-    return shape if axis is None else (*shape[:axis], height, *shape[axis + 1 :])
 
 
 def _evaluated(shard: Any, function: Callable[[Any], Any] | None) -> Any:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from glob import glob
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from optdsl.data import Labelled, Table, read
+from optdsl.data import Labelled, read
 from optdsl.errors import DataError, ModelError, did_you_mean
 from optdsl.expressions import Values, as_expression
 from optdsl.expressions.values import whole_numbers
@@ -21,7 +22,8 @@ class Files:
         self._contents: dict[tuple[Path, int | None], Any] = {}
 
     def paths(self) -> tuple[Path, ...]:
-        return tuple(path for path, _ in self._contents)
+        matches = (match for path, _ in self._contents if not path.exists() for match in glob(str(path)))
+        return (*(path for path, _ in self._contents), *map(Path, matches))
 
     def load(self, /, *arguments: Any, **keywords: Any) -> Any:
         given = dict(zip(("path", "width"), arguments, strict=False)) | keywords
@@ -45,7 +47,7 @@ def one_value(contents: Any, member: str | None = None, declared: str | None = N
     if isinstance(contents, Labelled):
         raise DataError("a LIBSVM file holds features and labels", "name both: data X, y = load(...)")
     if not isinstance(contents, dict):
-        if member is not None and not isinstance(contents, Table):
+        if member is not None and not getattr(contents, "names", None):
             raise DataError(f"the file holds one array, with no part named {member}", "use load(...) alone")
         return contents if member is None else contents.column(member)
     if member is None and len(contents) == 1:

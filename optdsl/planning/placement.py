@@ -7,8 +7,9 @@ from optdsl.analysis import Composite, NormalForm
 from optdsl.analysis.shards import Split, split, split_in_memory
 from optdsl.errors import ModelError, UnsupportedError
 from optdsl.expressions import Model, Values
+from optdsl.expressions.shipping import Unsplittable
 from optdsl.expressions.spelling import Rewriter
-from optdsl.expressions.spread import Unsplittable, can_gather, gathered
+from optdsl.expressions.spread import can_gather, gathered
 from optdsl.solvers import Request
 
 

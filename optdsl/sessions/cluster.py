@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import time
 import uuid
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
+import cloudpickle
 import dask
 import distributed
 
@@ -86,7 +88,8 @@ class ClusterSession(Session):
                 batches.setdefault(self._homes[k], []).append(
                     (k, each[k], None if is_there else job.pieces[k])
                 )
-            futures = [self._submit(home[0], job, task, common, batch) for home, batch in batches.items()]
+            with _large_graphs():
+                futures = [self._submit(home[0], job, task, common, own) for home, own in batches.items()]
             for found in self.gather(futures):
                 answers |= found
             self._sent |= {k: job.key if k in answers else None for k in lacking}
@@ -108,6 +111,16 @@ class ClusterSession(Session):
         order = _Order(self._name, job.key, build, task, common, batch, list(blocks))
         key = f"optdsl-{task.__name__}-{uuid.uuid4().hex}"
         return self.client.submit(order, *blocks.values(), key=key, **near)
+
+    def each(self, function: Callable[[Any, Any], Any], shared: Any, items: Sequence[Any]) -> list[Any]:
+        """[function(shared, item)], on any workers. The scheduler holds `shared`, so no death loses it."""
+        with _large_graphs():
+            held = self.client.submit(
+                bytes, cloudpickle.dumps(shared), key=f"optdsl-model-{uuid.uuid4().hex}"
+            )
+            return self.gather(
+                [self.client.submit(partial(_alone, function, i), held, pure=False) for i in items]
+            )
 
     def gather(self, futures: list[Any]) -> list[Any]:
         """Their results. A task waits for a new worker if its own dies, but not for ever."""
@@ -163,6 +176,18 @@ class _Order:
                     pieces = [p._replace(origin=arrived.get(p.key, p.origin)) for p in pieces or ()]
                     answers[k] = store.run(key, k, (build, pieces), task, (*common, *own))
         return answers
+
+
+def _alone(function: Callable[[Any, Any], Any], item: Any, shared: bytes) -> Any:
+    with threads.limited(1):
+        return function(cloudpickle.loads(shared), item)
+
+
+@contextmanager
+def _large_graphs() -> Iterator[None]:
+    """Data in the client's memory has to be sent once, so Dask's advice against that is of no use."""
+    with dask.config.set({"distributed.admin.large-graph-warning-threshold": 2**62}):
+        yield
 
 
 def _forget(session: str) -> None:

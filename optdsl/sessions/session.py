@@ -84,6 +84,16 @@ def placed(cluster: Any, slots: int | None = None) -> Iterator[Session]:
         session.close()
 
 
+@contextmanager
+def set_aside() -> Iterator[Any]:
+    """The open session, for whole tasks. Solves inside the block do not see it, and so split no rows."""
+    session, token = _current.get(), _current.set(None)
+    try:
+        yield session
+    finally:
+        _current.reset(token)
+
+
 def current() -> Any:
     """The open session. Outside a solve, as for a file's shape, Dask's default Client serves if there is one."""
     client = None

@@ -21,7 +21,7 @@ from optdsl.analysis.smooth import Loss, Point, Smooth
 from optdsl.arrays import Array
 from optdsl.atoms import Coupled, Elementwise
 from optdsl.expressions import Call, Expression, Literal, Model, Variable
-from optdsl.expressions.spread import Local, Unsplittable
+from optdsl.expressions.shipping import Local, Unsplittable
 
 
 class PlainForm(NormalForm):

@@ -18,8 +18,9 @@ from optdsl.analysis.wholes import read_wholes
 from optdsl.arrays import Array
 from optdsl.expressions import Call, Data, Expression, Model, Values, walk
 from optdsl.expressions.arithmetic import MatMul
+from optdsl.expressions.shipping import Program, Unsplittable
 from optdsl.expressions.spelling import Rewriter
-from optdsl.expressions.spread import ADDITIVE, Program, Spread, Unsplittable, follow, sources
+from optdsl.expressions.spread import ADDITIVE, Spread, follow, sources
 
 
 class _CentreForm(PlainForm):

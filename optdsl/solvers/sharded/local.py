@@ -83,11 +83,13 @@ def local_step(shard: Any, metric: Array, width: float, penalty: float, target: 
         return notes["solve"](rho * target + notes["pull at zero"])
     block = shard.state
     point, kept, design = block.smoothed(start, width), block.kept, block.smooth.design
-    if block.smooth.is_quadratic and design.explicit and pick_method(*design.shape, design.cost) == "columns":
-        if shard.may_keep("gram", 8 * len(rho) ** 2) and shard.may_keep("factor", 8 * len(rho) ** 2):
-            local_hessian(shard, point)
-            notes["pull at zero"], notes["rho"] = -block.smoothed(0 * start, width).gradient, None
-            return local_step(shard, metric, width, penalty, target, start)
+    has_gram = (
+        block.smooth.is_quadratic and design.explicit and pick_method(*design.shape, design.cost) == "columns"
+    )
+    if has_gram and all(shard.may_keep(name, 8 * len(rho) ** 2) for name in ("gram", "factor")):
+        local_hessian(shard, point)
+        notes["pull at zero"], notes["rho"] = -block.smoothed(0 * start, width).gradient, None
+        return local_step(shard, metric, width, penalty, target, start)
 
     # Newton's method. The factor is kept, from round to round too, while steps with it shrink quickly.
     is_stale, first, last = not np.array_equal(kept.get("rho"), rho), 0.0, np.inf
