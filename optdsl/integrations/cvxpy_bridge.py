@@ -54,6 +54,10 @@ def _moved(atom: Any, x: Expression) -> Expression:
     return _call("reshape", x, -1)[positions.reshape(atom.shape)]
 
 
+def _total(atom: Any, *terms: Expression) -> Expression:
+    return reduce(add, terms)
+
+
 def _quad_over_lin(atom: Any, x: Expression, s: Expression) -> Expression:
     if not s.is_constant:
         return _call("quad_over_lin", x, s, **_axis(atom))
@@ -84,7 +88,7 @@ def _diagonal(atom: Any, x: Expression) -> Expression:
 
 _SAME = ("abs", "exp", "log", "log1p", "logistic", "real", "imag", "conj", "lambda_max", "sin", "cos", "tanh")
 _ELEMENTWISE: dict[str, Rule] = {
-    "AddExpression": lambda atom, *terms: reduce(add, terms),
+    "AddExpression": _total,
     "multiply": _plain("*"),
     "DivExpression": _plain("/"),
     "maximum": lambda atom, *sides: reduce(FUNCTIONS["max"], sides),

@@ -138,7 +138,7 @@ class _Estimator(BaseEstimator):
     def _name_coefficients(self, results: list[Any]) -> None:
         """As in linear_model, where one variable has a row a feature and at most one other adds to it."""
         for stale in ("coef_", "intercept_"):
-            vars(self).pop(stale, None)
+            self.__dict__.pop(stale, None)
         shapes = {name: np.shape(value) for name, value in results[0].variables.items()}
         weights = [name for name, shape in shapes.items() if shape[:1] == (self.n_features_in_,)][:1]
         others = [name for name in shapes if name not in weights]

@@ -121,14 +121,9 @@ class Weighting:
     def penalty(self, value: float) -> Separable:
         model = self.composite.penalty
         constant, linear, ridge, *weights = (base + value * rate for base, rate in self._lines)
-        costs: list[Any] = [
-            replace(cost, weights=own)
-            for cost, own in zip((*model.entry_costs, *model.group_costs), weights, strict=True)
-        ]
-        entry_costs, group_costs = (
-            tuple(costs[: len(model.entry_costs)]),
-            tuple(costs[len(model.entry_costs) :]),
-        )
+        own = iter(weights)
+        entry_costs = tuple(replace(cost, weights=next(own)) for cost in model.entry_costs)
+        group_costs = tuple(replace(cost, weights=next(own)) for cost in model.group_costs)
         penalty = replace(
             model,
             constant=constant,

@@ -48,7 +48,8 @@ class Follower:
         self.batch = max(_BATCH_ENTRIES // max(design.shape), 1)
 
     def _swept(self) -> WorkingSet:
-        return Swept(self.composite, self._columns, self._screen and self._screen.sketch, self.request.seed)
+        sketch = self._screen.sketch if self._screen else None
+        return Swept(self.composite, self._columns, sketch, self.request.seed)
 
     def visit(self, position: float, penalty: Separable) -> tuple[Point, int]:
         """A point that is probably optimal, and the iterations that it took."""
@@ -103,7 +104,7 @@ class Follower:
                 return held
             wanted = pressures > -_LUMP * surprise
         moving = np.count_nonzero(pressures == math.inf)
-        most = moving + max(np.count_nonzero(held) if turn else moving, 50)
+        most = moving + max(int(np.count_nonzero(held) if turn else moving), 50)
         if np.count_nonzero(wanted) > most:
             wanted = pressures >= np.partition(pressures, -most)[-most]
         return wanted | held if turn or only_grows else wanted

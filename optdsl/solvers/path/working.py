@@ -29,7 +29,7 @@ class Deferred(Point):
         self.smooth, self.x = smooth, x
 
     @cached_property
-    def u(self) -> Array:
+    def u(self) -> Array:  # type: ignore[override]
         return self.smooth.design.apply(self.x)
 
 
@@ -114,7 +114,7 @@ class Swept(WorkingSet):
     def hold(self, wanted: Array, penalty: Separable) -> bool:
         index, free = penalty.blocks.chosen(np.flatnonzero(wanted)).members, penalty.is_free
         self._size = len(index)
-        if 0 < (count := np.count_nonzero(free[index])) <= _MOST_ELIMINATED:
+        if 0 < (count := int(free[index].sum())) <= _MOST_ELIMINATED:
             index, self._size = index[np.argsort(free[index], kind="stable")], len(index) - count
         self.held, self.index = wanted, index
         if len(index):
