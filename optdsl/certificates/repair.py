@@ -52,13 +52,15 @@ def solve_semidefinite(matrix: Array, pull: Array, root: Callable[[], Array] | N
     factors = Factorization(matrix)
     if factors.smallest_pivot > 1e-8:
         return factors.solve(pull), True
-    # The Gram matrix has lost the weakest directions, so work from the columns where they fit.
+    strengths, axes = np.linalg.eigh(matrix * factors.units * factors.units[:, None])
+    kept, axes = strengths > 0.1 * _RANK_CUTOFF * strengths[-1], axes.T
+    # The Gram matrix has lost the weakest directions, so work from the columns where they fit: unless
+    # those directions are plainly null, as with one-hot columns.
     if root is not None:
-        _, strengths, axes = np.linalg.svd(root() * factors.units, full_matrices=False)
-        kept, strengths = strengths > _RANK_CUTOFF * strengths.max(initial=0), strengths**2
-    else:
-        strengths, axes = np.linalg.eigh(matrix * factors.units * factors.units[:, None])
-        kept, axes = strengths > 0.1 * _RANK_CUTOFF * strengths[-1], axes.T
+        columns, kept = root(), strengths > 1e-8 * strengths[-1]
+        if norm(columns @ (axes[~kept] * factors.units).T) > _RANK_CUTOFF * np.sqrt(strengths[-1]):
+            _, strengths, axes = np.linalg.svd(columns * factors.units, full_matrices=False)
+            kept, strengths = strengths > _RANK_CUTOFF * strengths.max(initial=0), strengths**2
     along = axes[kept] @ (factors.units * pull)
     unmet = norm(factors.units * pull - along @ axes[kept])
     step = factors.units * ((along / strengths[kept]) @ axes[kept])
