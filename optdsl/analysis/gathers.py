@@ -7,9 +7,18 @@ from functools import cached_property
 import numpy as np
 
 from optdsl.arrays import Array, is_scalar
+from optdsl.codegen import kernel
 from optdsl.errors import ShapeError
 from optdsl.expressions import Call, Expression, Values, Variable
 from optdsl.expressions.indexing import Index
+
+_COMPILED_FROM = 1_000_000  # positions; NumPy would copy them, and check their range again
+
+
+@kernel
+def count_positions(positions: Array, counts: Array) -> None:
+    for k in range(len(positions)):
+        counts[positions[k]] += 1
 
 
 class Gather:
@@ -36,7 +45,11 @@ class Gather:
     @cached_property
     def counts(self) -> Array:
         """How often each row of the variable is picked."""
-        return np.bincount(self.positions, minlength=self.length).astype(float)
+        if len(self.positions) < _COMPILED_FROM:
+            return np.bincount(self.positions, minlength=self.length).astype(float)
+        counts = np.zeros(self.length, np.intp)
+        count_positions(self.positions.view(f"u{self.positions.itemsize}"), counts)
+        return counts.astype(float)
 
     def weights_on_variable(self, weights: Array, width: int) -> Array:
         """Flat weights for the picked entries, added up on the variable's own."""

@@ -182,6 +182,8 @@ class Separable:
     def violations(self, x: Array, v: Array) -> Array:
         """v less the subgradient at x that is nearest to it: zero where x is optimal against the pull v."""
         low, high = self.entry_slopes(x)
+        if self.is_smooth:
+            return v - low
         rest = v - self.group_pulls(x, v, low, high)
         return rest - np.minimum(np.maximum(rest, low), high)
 

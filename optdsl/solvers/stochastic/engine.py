@@ -74,6 +74,10 @@ class Engine(ABC):
     def end_trials(self) -> None:  # noqa: B027
         """From now on, scores are compared across sweeps."""
 
+    def size_of(self, score: float) -> float:
+        """A scale for changes of a score, which may itself be near zero for want of the constant."""
+        return max(abs(score), self.sampled * abs(self.rows.constant))
+
     def resample(self, share: float) -> None:
         self.sampled = share
         for name in ("_samples", "_scored"):

@@ -39,12 +39,14 @@ def tried_rate(engine: Engine, x: Array, rate: float) -> float:
 
     engine.load(x)
     before, best = engine.score(), score(rate)
+    size = engine.size_of(before)
     for factor in (3.0, 1 / 3):
         first = rate
         for _ in range(60 if factor < 1 or best <= before else 0):
             trial = score(rate * factor)
-            is_harmful = factor < 1 and best > before + 1e-6 * abs(before)
-            if not (trial < best or is_harmful):
+            # Near a kink or an optimum no short run gains. The rate is then the first that does little harm.
+            is_harmful = factor < 1 and best > before + 0.2 * size
+            if not (trial < min(best, before) or is_harmful):
                 break
             rate, best = rate * factor, trial
         if rate != first:
@@ -151,7 +153,11 @@ class Cycles:
         )
         for done in range(length):
             for fraction in engine.sweep(partial(self._rate, done, length, hurry), slices):
-                if done + fraction <= 2 and not engine.score() <= score + 100 * abs(score) + 1e-300 and score:
+                if (
+                    done + fraction <= 2
+                    and not engine.score() <= score + 100 * engine.size_of(score)
+                    and score
+                ):
                     return None
                 if self.rule == "robust":
                     total, count = total + engine.point(), count + 1
@@ -217,6 +223,7 @@ class Reduced:
     def run(self) -> Iterator[Step]:
         course, engine = self.course, self.engine
         self._restart()
+        anchor, anchored = course.x, 0
         last, is_fresh = Step(0, course.x, course.verdict), True
         slopes: dict[Output, Array] = {}
         while course.setbacks < _MOST_SETBACKS:
@@ -241,15 +248,16 @@ class Reduced:
                 self._restart()
                 self._ceiling, is_fresh = min(self._ceiling, course.rate) if self._reach else math.inf, True
             elif self._reach:
-                self._balance(x - last.x, slopes)
+                self._balance(x - anchor, slopes)
             elif abs(now - last.verdict.objective) > 1e-13 * abs(now):
                 course.rate *= 1.2 if now < last.verdict.objective else 0.5
             else:
                 course.rate *= 1.0 if step.verdict.gap <= last.verdict.gap else 0.8
-            last, slopes = (
-                step,
-                {output: engine.memory[output].copy() for output in self._reach if not is_fresh},
-            )
+            # Over a long stretch a steady drift stands out from a swing about the answer.
+            if is_fresh or course.passes >= 2 * anchored:
+                anchor, anchored = step.x, course.passes
+                slopes = {output: engine.memory[output].copy() for output in self._reach if not is_fresh}
+            last = step
 
     def _balance(self, move: Array, slopes: dict[Output, Array]) -> None:
         engine, course = self.engine, self.course
