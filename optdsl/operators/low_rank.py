@@ -87,7 +87,7 @@ def sparse_products(
 
 
 class Pattern:
-    """Some entries of a matrix, in ascending flat order. G below is zero but for `values` at those entries."""
+    """Some entries of a matrix, in ascending flat order. G below is zero but for `values` there."""
 
     program = Program.of([sampled_product, sparse_products])
 
