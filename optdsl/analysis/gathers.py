@@ -21,6 +21,15 @@ def count_positions(positions: Array, counts: Array) -> None:
         counts[positions[k]] += 1
 
 
+def tally(positions: Array, length: int) -> Array:
+    """How often each of range(length) occurs. The positions must be in that range."""
+    if len(positions) < _COMPILED_FROM:
+        return np.bincount(positions, minlength=length).astype(float)
+    counts = np.zeros(length, np.intp)
+    count_positions(positions.view(f"u{positions.itemsize}"), counts)
+    return counts.astype(float)
+
+
 class Gather:
     """Positions along a first axis of `length`. `node` is the first place where the model uses them."""
 
@@ -45,11 +54,7 @@ class Gather:
     @cached_property
     def counts(self) -> Array:
         """How often each row of the variable is picked."""
-        if len(self.positions) < _COMPILED_FROM:
-            return np.bincount(self.positions, minlength=self.length).astype(float)
-        counts = np.zeros(self.length, np.intp)
-        count_positions(self.positions.view(f"u{self.positions.itemsize}"), counts)
-        return counts.astype(float)
+        return tally(self.positions, self.length)
 
     def weights_on_variable(self, weights: Array, width: int) -> Array:
         """Flat weights for the picked entries, added up on the variable's own."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optdsl.analysis.composite import Composite
+from optdsl.analysis.gathers import tally
 from optdsl.analysis.rows import Kind, NotByRows, Op, Rows
 from optdsl.analysis.sampling import SampledLayout
 from optdsl.arrays import Array
@@ -42,7 +43,7 @@ def usages(rows: Rows) -> dict[Variable, Usage]:
                 counts += np.repeat(op.gather.counts, op.width // width)
             elif op.kind is Kind.SPARSE:
                 counts += np.repeat(
-                    np.bincount(op.array.indices, minlength=op.array.shape[1]), op.width // width
+                    tally(op.array.indices[: op.array.nnz], op.array.shape[1]), op.width // width
                 )
             else:
                 span = (

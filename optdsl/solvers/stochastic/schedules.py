@@ -25,7 +25,7 @@ from optdsl.solvers.stochastic.engine import Engine
 RULES = ("adaptive", "inverse", "robust", "constant", "randomised", "two-phase")
 _CANDIDATES = 5  # of the two-phase method
 _MOST_SETBACKS = 30
-_ONE_CYCLE_UP_TO = 6  # passes
+FEW_PASSES = 12  # so many make one cycle
 
 
 def tried_rate(engine: Engine, x: Array, rate: float) -> float:
@@ -94,13 +94,14 @@ class Cycles:
     The adaptive rule lets the rate fall to zero in each cycle, and the last ends with the user's limits.
     """
 
-    def __init__(self, course: Course, rule: str, mu: float | None) -> None:
+    def __init__(self, course: Course, rule: str, mu: float | None, is_convex: bool) -> None:
+        self.is_convex = is_convex
         self.course, self.engine, self.rule, self.mu = course, course.engine, rule, mu
         self._scores = (0.0, 0.0)  # at a cycle's start, and a little way into it
 
     def run(self, once: bool = False) -> Iterator[Step]:
         course = self.course
-        length = course.limit if course.limit <= _ONE_CYCLE_UP_TO and not once else self.engine.first_cycle
+        length = course.limit if course.limit <= FEW_PASSES and not once else self.engine.first_cycle
         while course.setbacks < _MOST_SETBACKS:
             left, is_first = course.limit - course.passes, not course.passes
             x = yield from self._cycle(left if left < 2 * length and not once else min(length, left))
@@ -132,8 +133,11 @@ class Cycles:
             length *= 1 if is_first else 2
 
     def _rate(self, done: int, length: int, hurry: float, fraction: Array) -> Array:
-        rate, passes = self.course.rate, self.course.passes + fraction
+        course = self.course
+        rate, passes = course.rate, course.passes + fraction
         if self.rule == "adaptive":
+            if self.is_convex and course.passes == done:  # a run longer than the trial wants less noise
+                rate *= (self.engine.sampled / length) ** 0.25
             return rate * (1 - np.maximum((done + fraction) / length, hurry))
         if self.rule == "inverse":
             return 1 / (self.mu * passes + 1 / rate)

@@ -26,7 +26,7 @@ from optdsl.solvers.base import BLAS_RATE, OVERHEAD, STREAM_RATE, Refusal, Reque
 from optdsl.solvers.stochastic.engine import Engine
 from optdsl.solvers.stochastic.fused import Fused
 from optdsl.solvers.stochastic.minibatch import Minibatch
-from optdsl.solvers.stochastic.schedules import RULES, Course, Cycles, Reduced, tried_rate
+from optdsl.solvers.stochastic.schedules import FEW_PASSES, RULES, Course, Cycles, Reduced, tried_rate
 from optdsl.solvers.stochastic.starts import random_start
 from optdsl.solvers.stochastic.writing import is_compilable
 
@@ -117,7 +117,9 @@ class StochasticGradient(Solver):
         is_possible = all(op.is_affine for op in self.sites)
         slopes = sum(family.count * op.width for family in self.rows.families for op in family.sites)
         is_needed = self.is_convex or (self.request.tol < _REDUCED_BELOW and slopes <= _MOST_REMEMBERED)
-        default = is_possible and is_needed and self.rule == "adaptive"
+        # Within a few passes, plain steps that fall to zero end lower.
+        has_time = self.request.max_iter is None or self.request.max_iter > FEW_PASSES
+        default = is_possible and is_needed and has_time and self.rule == "adaptive"
         why = "SAGA reaches any tolerance" if default else "plain steps need no memory of each row"
         reduces = self.choose("variance_reduction", default, why)
         if reduces and not is_possible:
@@ -189,12 +191,8 @@ class StochasticGradient(Solver):
         limit = self.max_iter if request.max_iter is None else request.max_iter
         deadline = math.inf if request.time_limit is None else self._began + 0.9 * request.time_limit
         course = Course(self.engine, judge, x, verdict, self.first_rate(x), limit, deadline)
-        # Within a few passes, plain steps that fall to zero end lower than variance-reduced ones.
-        reduces = self.reduces and (
-            limit > 2 * self.engine.first_cycle + 4 or "variance_reduction" in request.options
-        )
-        yield from Cycles(course, self.rule, self.mu).run(once=reduces)
-        if reduces:
+        yield from Cycles(course, self.rule, self.mu, self.is_convex).run(once=self.reduces)
+        if self.reduces:
             yield from Reduced(course).run()
 
     def _judge(self) -> Callable[[Array], Verdict]:
