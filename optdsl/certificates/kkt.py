@@ -82,9 +82,9 @@ class Lagrangian:
 
     @cached_property
     def drift(self) -> float:
-        """How far L may fall within a distance like x's own size."""
+        """How far L may fall within a distance like x's own size, or its units' if x is still near 0."""
         width = self.split.width
-        least = self.typical[:width] if self.typical.any() else self.split.units.entries[:width]
+        least = np.maximum(self.typical[:width], 0.1 * self.split.units.entries[:width])
         return norm(self.unexplained * np.maximum(np.abs(self.x), least))
 
     @cached_property
@@ -95,6 +95,15 @@ class Lagrangian:
         own = np.abs(self.x) @ (np.abs(split.linear) + self.quadratic_sizes)
         return float(
             _ROUNDING * (slopes @ sizes + own + abs(split.constant) + _ROUNDING * (split.ridge @ sizes**2))
+        )
+
+    def is_unbalanced(self, tol: float) -> bool:
+        """Whether the gradient is large beside its own terms. This needs no guess at a distance."""
+        units = self.split.units.entries[: self.split.width]
+        sizes = self.gradient_sizes(self.total) + np.abs(self.split.linear) + self.quadratic_sizes
+        return (
+            norm(self.unexplained * units)
+            > math.sqrt(tol) * norm(sizes * units) + _ZERO * self.split.units.cost
         )
 
     def ignores_a_slope(self, tol: float) -> bool:
@@ -162,6 +171,7 @@ class ResidualCertifier:
         is_zero = max(size, error) <= _ZERO * split.units.cost
         is_close = error <= self.tol * size or is_zero or error <= lagrangian.rounding
         proved = residual <= self.tol and is_close and not lagrangian.ignores_a_slope(self.tol)
+        proved = proved and (is_zero or not lagrangian.is_unbalanced(self.tol))
         gap = min(relative(error, size), self.tol) if proved else relative(error, size)
         status, certificate = (Status.OPTIMAL, RESIDUALS) if proved else (None, NONE)
         return Verdict(objective, gap, residual, status, certificate, duals=partial(self.duals, lagrangian.y))

@@ -127,6 +127,16 @@ class RowStack:
         )
         return RowStack(sparse, self.dense and self.dense._replace(entries=self.dense.entries**2))
 
+    def counts(self) -> tuple[Array, Array]:
+        """The formed parts' nonzeros in each row and in each column."""
+        rows, columns = np.diff(self.sparse.indptr), np.bincount(self.sparse.indices, minlength=self.shape[1])
+        if self.dense:
+            is_filled = self.dense.entries != 0
+            is_full = is_filled.all()
+            rows[self.dense.rows] += is_filled.shape[1] if is_full else is_filled.sum(axis=1)
+            columns[self.dense.columns] += is_filled.shape[0] if is_full else is_filled.sum(axis=0)
+        return rows, columns
+
     def row_squares(self, weights: Array) -> Array:
         """The diagonal of A diag(weights) Aᵀ; estimated where a map is unformed."""
         squares = self.squared.apply(weights)

@@ -175,6 +175,8 @@ class Multipliers(Solver):
 
 def _dense_rows(affine: Affine, composite: Composite) -> Array:
     operator = affine.operator(composite.layout)
+    if operator.explicit and affine.size > 10:
+        return operator.matrix().to_dense()
     return np.array([operator.adjoint(unit) for unit in np.eye(affine.size)]).reshape(affine.size, -1)
 
 

@@ -227,3 +227,23 @@ def test_a_defined_variable_is_substituted_away(model):
     assert result.certificate == "duality gap"
     np.testing.assert_allclose(result["r"], other["r"], atol=1e-4)
     np.testing.assert_allclose(result.duals["named"], other.duals["named"], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "step"),
+    [
+        ("sum(huber(A@x - b)) + linf(x)", (1500, 30), "without the unknowns that lie in one row"),
+        ("l1(A@x - b) + l1(x)", (1500, 30), "dense Cholesky"),
+        ("sumsq(A@x - b) + l1(x - 1) + sumsq(x)", (30, 1500), "diagonal plus low rank"),
+        ("sumsq(x - A[0]) + l1(diff(x, 3))", (1, 1500), "banded"),
+        ("sumsq(x - A[0]) + l1(diff(x)) + 100*linf(x)", (1, 1500), "sparse LDL"),
+    ],
+)
+def test_the_linear_step_follows_the_maps(model, shape, step):
+    rng = np.random.default_rng(0)
+    A, b = rng.standard_normal(shape), rng.standard_normal(shape[0])
+    problem = od.parse(f"var x[{shape[1]}]\nminimize {model}", A=A, b=b)
+    assert step in str(problem.explain("interior-point"))
+    result, other = problem.solve("interior-point"), problem.solve("admm", tol=1e-4)
+    assert result.status == other.status == "optimal"
+    assert result.objective == pytest.approx(other.objective, rel=1e-4)

@@ -29,21 +29,39 @@ class Units(NamedTuple):
         return self.cost / self.entries**2
 
 
-def find_units(split: Split) -> Units:
-    stack, width, ties = split.stack, split.width, _ties(split)
+def _equilibrated(split: Split) -> Array:
+    """Units in which the rows and the columns have about equal norms."""
+    stack, ties = split.stack, _ties(split)
     units = np.ones(sum(stack.shape))
-    columns, rows = units[:width], units[width:]
-    for _ in range(_MOST_PASSES):
-        _update(rows, np.sqrt(stack.row_squares(columns**2)))
+    columns, rows = units[: split.width], units[split.width :]
+
+    def balance_rows(counts: Array = 1.0) -> None:
+        _update(rows, np.sqrt(stack.row_squares(columns**2) / counts))
         _tie(units, ties)
-        before, found = columns.copy(), stack.column_squares(rows**-2.0) ** -0.5
+
+    def balance_columns(counts: Array = 1.0) -> bool:
+        before, found = columns.copy(), (stack.column_squares(rows**-2.0) / counts) ** -0.5
         _update(columns, found)
         _tie(units, ties)
         changes = (columns / before)[found < np.inf]
-        if changes.max(initial=0) <= _SETTLED * changes.min(initial=np.inf):
+        return bool(changes.max(initial=0) <= _SETTLED * changes.min(initial=np.inf))
+
+    # Equal norms may be out of reach, and chasing them drives units apart. Equal mean squares never are.
+    in_rows, in_columns = stack.counts()
+    for _ in range(0 if stack.unformed else _MOST_PASSES):
+        balance_rows(in_rows)
+        if balance_columns(in_columns):
             break
-    _update(rows, np.sqrt(stack.row_squares(columns**2)))
-    _tie(units, ties)
+    for _ in range(2 if stack.unformed else 1):
+        balance_rows()
+        balance_columns()
+    balance_rows()
+    return units
+
+
+def find_units(split: Split) -> Units:
+    width, units = split.width, _equilibrated(split)
+    columns = units[:width]
     # Constants that keep x from zero tell its size. Other bounds may be only a far fence.
     nearest = np.clip(0.0, split.lower, split.upper)
     length = _typical(np.abs([nearest, split.knot, split.centre, split.offset]) / units)

@@ -142,7 +142,7 @@ class Newton:
             if self.kind
             else cheapest_system(stack, quadratic, SOLVES, direct=True)
         )
-        self.kind = type(system) if not system.description.startswith("banded") else None
+        self.kind = type(system) if system.takes_any_pattern else None
 
         def laid_out(entries: Array, unknowns: Array, rows: Array) -> Array:
             return np.concatenate([entries[: self.width], unknowns, entries[self.width :], rows])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from optdsl.operators.row_stack import RowStack
 from optdsl.solvers.linear.base import System
+from optdsl.solvers.linear.condensed import Condensed
 from optdsl.solvers.linear.iterative import ConjugateGradients
 from optdsl.solvers.linear.normal import BandedColumns, BandedRows, DenseColumns, DenseRows
 from optdsl.solvers.linear.sparse import SparseLDL
@@ -11,6 +12,7 @@ from optdsl.solvers.linear.transforms import Transforms
 
 SYSTEMS: list[type[System]] = [
     BandedColumns,
+    Condensed,
     DenseColumns,
     BandedRows,
     DenseRows,

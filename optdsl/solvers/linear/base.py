@@ -20,6 +20,7 @@ class System(ABC):
     """
 
     description: ClassVar[str]
+    takes_any_pattern: ClassVar[bool] = True  # if not, a change of the nonzeros may rule it out
     accuracy = 0.0  # the reduction of the residual at which an iterative method may stop
 
     def __init__(self, stack: RowStack, quadratic: RowStack | None) -> None:

@@ -118,6 +118,7 @@ class DenseColumns(Normal):
 
 class BandedColumns(DenseColumns):
     description = "banded Cholesky"
+    takes_any_pattern = False
     gram_kind = BandedGram
 
 
@@ -148,4 +149,5 @@ class DenseRows(System):
 
 class BandedRows(DenseRows):
     description = "banded Cholesky over the rows"
+    takes_any_pattern = False
     gram_kind = BandedGram
