@@ -59,13 +59,14 @@ class DeterminantNewton(Solver):
         implied = [condition.origin for condition in self.implied]
         certifier = DeterminantCertifier(self.composite, blocks, implied, self.request.tol)
         points = [_start(block, x[block.index]) for block in blocks]
-        x = certifier.joined(points)
+        is_warm, x = x.any() or self.request.max_iter == 0, certifier.joined(points)
         if not all(math.isfinite(point.logdet) for point in points):
             yield Step(0, x, Verdict(math.inf, residual=math.inf))
             return
         if any(is_ray(point.block, _steepest_diagonal(point)) for point in points):
             yield Step(0, x, certifier.unbounded())
-        gaps = [block_gap(point) for point in points]
+        # A cold start is seldom optimal, and its gap costs as much as a round of regressions.
+        gaps = [block_gap(point) if is_warm else math.inf for point in points]
         for iteration in count():
             verdict = certifier.check(points, gaps)
             doubtful = (point for point, gap in zip(points, gaps, strict=True) if gap == math.inf)
@@ -137,4 +138,6 @@ def _guess(point: BlockPoint) -> Generator[None, None, BlockPoint | None]:
 
 
 def _advance(point: BlockPoint, is_first: bool) -> Generator[None, None, BlockPoint | None]:
-    return (is_first and (yield from _guess(point))) or (yield from _newton_step(point))
+    if is_first:
+        return (yield from _guess(point)) or (yield from _newton_step(point)) or point
+    return (yield from _newton_step(point))

@@ -15,7 +15,7 @@ from optdsl.arrays import Array
 from optdsl.codegen import vector_kernel
 
 _ROUNDS, _PASSES = 8, 4
-_SETTLED = 3e-3  # the largest change of a correlation in one round
+_SETTLED = 1e-3  # the largest change of a correlation in one round
 _WORK = 2**28  # multiply-adds between two chances to stop
 
 
