@@ -115,7 +115,9 @@ class Weighting:
         self.is_sound = _differ_only_in_weights(first, second)
         if self.is_sound:
             pairs = zip(_weights(first.penalty), _weights(second.penalty), strict=True)
-            self._lines = [(_collapsed(2 * a - b), (b - a) / unit) for a, b in pairs]
+            self._lines = [(2 * a - b, (b - a) / unit) for a, b in pairs]
+            by_entry = 3 + len(first.penalty.entry_costs)
+            self._lines[:by_entry] = [(_collapsed(a), _collapsed(b)) for a, b in self._lines[:by_entry]]
             self.is_sound = all(np.all(base >= 0) and np.all(rate >= 0) for base, rate in self._lines[2:])
 
     def penalty(self, value: float) -> Separable:
@@ -149,8 +151,9 @@ def _weights(penalty: Separable) -> list[Array]:
     return [penalty.constant, penalty.linear, penalty.ridge, *(cost.weights for cost in costs)]
 
 
-def _collapsed(base: Array) -> Array:
-    return base if is_scalar(base) or base.any() else 0.0
+def _collapsed(entries: Array) -> Array:
+    """Equal entries as one scalar, which spares every later step a pass."""
+    return entries if is_scalar(entries) or np.ptp(entries) else entries[0]
 
 
 def _differ_only_in_weights(first: Composite, second: Composite) -> bool:

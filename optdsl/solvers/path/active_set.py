@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from functools import reduce
+
 import numpy as np
 
-from optdsl.analysis import Composite, Point, Separable
-from optdsl.analysis.hessian import Factorization
+from optdsl import threads
+from optdsl.analysis import Composite, Curvatures, Point, Separable
+from optdsl.analysis.hessian import Factorization, hessian
 from optdsl.arrays import Array, spread, take
 from optdsl.solvers.base import BLAS_RATE, CACHED_RATE, OVERHEAD, SPARSE_RATE
 from optdsl.solvers.cd.columns import Columns
@@ -15,6 +18,7 @@ from optdsl.solvers.path.working import WorkingSet
 
 _LARGEST = 3500  # entries
 _ALWAYS_PAYS = 700
+_THREAD_SHARE = 2e7  # multiply-adds
 
 
 class Pivoted(WorkingSet):
@@ -77,30 +81,37 @@ class Pivoted(WorkingSet):
         )
         r, order, place, counts = self._factor
         used, count = len(self.index), counts[0]
-        hessian, wider = np.empty((room, room)), np.empty((room, room))
-        hessian[:used, :used], wider[:count, :count] = self._hessian[:used, :used], r[:count, :count]
+        larger, wider = np.empty((room, room)), np.empty((room, room))
+        larger[:used, :used], wider[:count, :count] = self._hessian[:used, :used], r[:count, :count]
         order, place = (np.concatenate([part, np.full(room - old, -1)]) for part in (order, place))
         self._hessian, self._factor, self._work = (
-            hessian,
+            larger,
             (wider, order, place, counts),
             pivoting.workspace(room),
         )
 
     def _fill(self, first: int) -> None:
         """The Hessian's rows and columns from `first` on."""
-        columns, size, hessian = self.columns, len(self.index), self._hessian
+        columns, size, kept = self.columns, len(self.index), self._hessian
         if 2 * first < size or not columns.has_factor:
-            curvatures = self.smooth.curvatures(self._anchor.u)._replace(diagonal=self._bends)
-            rows = columns.hessian(curvatures, np.arange(size))[first:]
+            work = 0 if columns.is_sparse else columns.stored * size
+            parts = threads.shares(columns.height, work, _THREAD_SHARE)
+            rows = reduce(np.add, threads.in_parallel(self._hessian_on, parts))[first:]
         else:
             added = columns.source.matrix().columns(columns.slots[first:], self._bends)
             if added.is_sparse:
                 rows = added.T.times(columns.source.matrix()).to_dense()[:, columns.slots]
             else:
                 rows = columns.source.adjoints(added.to_dense().T)[:, columns.slots]
-        hessian[first:size, :size], hessian[:first, first:size] = rows, rows[:, :first].T
+        kept[first:size, :size], kept[:first, first:size] = rows, rows[:, :first].T
         diagonal = np.arange(first, size)
-        hessian[diagonal, diagonal] += self._ridge[first:]
+        kept[diagonal, diagonal] += self._ridge[first:]
+
+    def _hessian_on(self, first: int, last: int) -> Array:
+        """Of some of the rows."""
+        columns, rows = self.columns, slice(first, last)
+        source = columns.source if last - first == columns.height else columns.source.rows(rows)
+        return hessian(source, columns.slots, Curvatures(take(self._bends, rows), []))
 
     def _refresh(self, ridge: Array, point: Point | None) -> None:
         """Take the present ridge, and the loss's curvature at `point` if there is one."""

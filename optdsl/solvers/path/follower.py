@@ -20,7 +20,7 @@ from optdsl.solvers.path.working import Swept, WorkingSet
 
 _SCREENED_FROM = 200  # entries of x
 _WHOLE_IF_TALL = 1500
-_MARGIN, _LUMP = 1.5, 3.5  # in errors of the predicted gradient
+_MARGIN, _LUMP = 1.5, 2.2  # in errors of the predicted gradient
 _RECALLED_FROM = 2**19  # entries of the design
 _BATCH_ENTRIES = 2**21  # of the vectors that wait for one exact product
 _MOST_RECALLED = 3
@@ -143,10 +143,13 @@ class Follower:
         is_plain = design.is_dense and not any(loss.is_coupled for loss in smooth.losses)
         if not (is_plain and design.cost >= _RECALLED_FROM and 0 < len(free) <= _MOST_RECALLED):
             return points
-        columns, distinct = design.columns(free).to_dense().T, points[: 1 if smooth.is_quadratic else None]
+        block = design.columns(free)
+        columns, distinct = block.to_dense().T, points[: 1 if smooth.is_quadratic else None]
         asked = np.array([columns * smooth.curvatures(point.u).diagonal for point in distinct])
         answers = design.adjoints(asked.reshape(-1, smooth.height)).reshape(len(distinct), len(free), -1)
         for k, point in enumerate(points):
             point.smooth = copy(smooth)
-            point.smooth.design = Recalling(design, asked[k % len(asked)], answers[k % len(asked)])
+            point.smooth.design = Recalling(
+                design, (free, block), asked[k % len(asked)], answers[k % len(asked)]
+            )
         return points

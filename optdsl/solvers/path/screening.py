@@ -13,7 +13,7 @@ from optdsl.codegen import prefetch, vector_kernel
 from optdsl.solvers.cd.sketch import Sketch
 
 _SKETCHED_FROM = 2**19  # entries of the design
-_POOL = 0.2  # the share of the resting entries, nearest to moving, that are measured at every value
+_POOL = 0.16  # the share of the resting entries, nearest to moving, that are measured at every value
 _POOLED_FROM = 1000  # resting entries
 _REACH = 0.2  # how far the param's logarithm may move before all are measured again
 _THREAD_SHARE = 2**20  # entries
