@@ -15,6 +15,8 @@ from optdsl.certificates import Verdict
 from optdsl.certificates.support import Support
 from optdsl.codegen import Program
 from optdsl.errors import ModelError
+from optdsl.operators import Operator
+from optdsl.operators.combinations import AlongAxis, SideBySide
 
 DEFAULT_TOL = 1e-6
 
@@ -159,4 +161,11 @@ class Solver(ABC):
         """The time of one product with the smooth part's design, and with its quadratic forms' matrices."""
         smooth = self.composite.smooth
         forms = (loss.atom.matrix for loss in smooth.losses if loss.is_coupled and loss.atom.quadratic)
-        return sum(part.cost / (STREAM_RATE if part.is_dense else SPARSE_RATE) for part in (smooth.design, *forms))
+        return sum(part.cost / _product_rate(part) for part in (smooth.design, *forms))
+
+
+def _product_rate(operator: Operator) -> float:
+    first = operator.parts[0] if isinstance(operator, SideBySide) else operator
+    if isinstance(first, AlongAxis) and first.operator.is_dense:  # X @ W reads X once, in BLAS
+        return min(first.copies * STREAM_RATE, CACHED_RATE)
+    return STREAM_RATE if operator.is_dense else SPARSE_RATE

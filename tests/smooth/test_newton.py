@@ -93,3 +93,10 @@ def test_coupled_losses_under_cd_take_few_rounds(text):
     result = problem.solve("cd")
     assert result.status == "optimal" and len(result.history) < 25
     assert result.objective == pytest.approx(problem.solve("newton-cg").objective, rel=2e-6)
+
+
+@pytest.mark.parametrize("tol", [1e-2, 1e-6])
+def test_dense_softmax_is_priced_as_a_matrix_product(tol):
+    text = "var W[100, 10]\nminimize sum(logsumexp(A@W, axis=1)) - sum(Y*(A@W)) + sumsq(W)"
+    problem = od.parse(text, A=np.ones((20_000, 100)), Y=np.full((20_000, 10), 0.1))
+    assert problem.explain(tol=tol).solver == "newton-cg"

@@ -50,7 +50,7 @@ class NewtonCG(Descent):
             )
             self.warms = self.choose("warm_start", True, "where rows are many, a sample is solved first")
             factor = factor_seconds(smooth.design, sample_size(smooth.design, unknowns), unknowns)
-            self.seconds = min(8 * gradient + 3 * factor, 40 * gradient) + 10 * OVERHEAD
+            self.seconds = min(8 * gradient + 3 * factor, 25 * gradient) + 10 * OVERHEAD
             if not composite.penalty.is_smooth:  # the face changes a few entries at a time
                 self.seconds = 200 * gradient + 200 * OVERHEAD
         else:
