@@ -18,6 +18,10 @@ import scipy.sparse as sp
 
 import optdsl as od
 from optdsl.codegen import Source
+from optdsl.expressions import Values
+from optdsl.running import analyse
+from optdsl.solvers import Request
+from optdsl.solvers.stochastic import Hogwild
 from optdsl.solvers.stochastic.fused import Fused
 from optdsl.solvers.stochastic.kernels import VisitWriter, visit
 
@@ -108,7 +112,9 @@ class RoundRobin(Fused):
 def passes(problem, count, threads, scheme=None, kind=Fused):
     """The seconds that the passes take, and the objective after them."""
     options = {"variance_reduction": False} | ({"scheme": scheme} if scheme else {})
-    solver = problem.explain("hogwild", threads=threads, options=options).ranked[0]
+    solver = Hogwild(
+        analyse(problem.model, Values()), Request("hogwild", 1e-3, threads=threads, options=options)
+    )
     solver.fused_engine = kind
     engine, x = solver.engine, solver.begin(np.zeros(solver.composite.layout.size))
     rate = solver.first_rate(x)
@@ -136,7 +142,7 @@ def schemes():
 
 
 def threads():
-    for sizes in ({}, {"m": 1_000_000, "n": 500_000, "seen": 15_000_000}):
+    for sizes in ({}, {"m": 1_000_000, "n": 500_000, "seen": 8_000_000}):
         data = ratings(**sizes)
         one, two = (passes(od.parse(FACTORS, **data), 2, count)[0] for count in (1, 2))
         megabytes = 4e-6 * data["k"] * (data["m"] + data["n"])

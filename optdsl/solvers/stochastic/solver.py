@@ -55,11 +55,16 @@ class StochasticGradient(Solver):
     def __init__(self, composite: Composite, request: Request, least_batch: int = 1) -> None:
         super().__init__(composite, request)
         self._began, self._least_batch = time.perf_counter(), least_batch
+        objective = composite.form.objective
+        self.is_convex = objective.is_convex
+        if request.solver == "auto" and self.is_convex and not request.options:
+            losses = [term.argument for term in objective.terms if term not in composite.folded]
+            if sum(part.size for part in (*losses, *(f.expression for f in objective.formulas))) < _FEW_ROWS:
+                raise Refusal("sampling cannot pay on so few rows, though it may be asked for")
         try:
             self.rows = Rows(composite)
         except NotByRows as obstacle:
             raise Refusal(obstacle.reason, obstacle.origin) from None
-        self.is_convex = composite.form.objective.is_convex
         if not self.is_convex:
             if composite.budgets:
                 raise Refusal(
@@ -77,8 +82,6 @@ class StochasticGradient(Solver):
         self.mu = self._strong_convexity() if self.rule == "inverse" else None
         self.batch = self._choose_batch()
         self.reduces = self._choose_reduction()
-        if request.solver == "auto" and self.is_convex and self.count < _FEW_ROWS and not request.options:
-            raise Refusal(f"sampling cannot pay on {self.count:,} rows, though it runs if asked for")
         self.max_iter = int(np.clip(3e10 / (self.work + 3e5), 200, 100_000))  # type: ignore[misc]
         self.seconds = self._passes() * self.pass_seconds() + 300 * OVERHEAD
 
