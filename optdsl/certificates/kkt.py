@@ -25,6 +25,7 @@ from optdsl.status import Status
 _ROUNDING = 32 * EPSILON
 _ZERO = 1e-13  # of the objective's unit
 _LEAST_TERMS = 1e-5  # of an entry's typical size: the size given to a row whose own terms vanish
+_AT_ZERO = 1e-7  # of an entry's unit: the same, where all of x vanishes
 _HORIZON = 1e5  # a conflict must rule out points this many times as large as the iterate
 
 
@@ -197,7 +198,8 @@ class ResidualCertifier:
             if not excess.any():
                 continue
             if sizes is None or duals is None:
-                sizes, duals = lagrangian.sizes + _LEAST_TERMS * lagrangian.typical, self.duals(lagrangian.y)
+                least = np.maximum(_LEAST_TERMS * lagrangian.typical, _AT_ZERO * self.split.units.entries)
+                sizes, duals = lagrangian.sizes + least, self.duals(lagrangian.y)
             dual = duals.get(condition.origin, 0.0)
             if condition.relation == "<<":
                 dual = np.trace(np.reshape(dual, condition.expression.shape))

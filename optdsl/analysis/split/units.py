@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from optdsl.analysis.split.form import Split
 
 _MOST_PASSES = 25
-_SETTLED = 1.5  # the spread of the columns' changes in one pass
+_SETTLED = 1.1  # the spread of the columns' changes in one pass
 
 
 class Units(NamedTuple):
@@ -105,6 +105,11 @@ def _ties(split: Split) -> list[tuple[Array, Array]]:
     for cones in split.cones:
         index = np.r_[places[cones.tails], places[cones.heads]]
         ties.append((index, np.r_[cones.groups.owner, np.arange(len(cones.groups))]))
+    for epigraph in split.epigraphs:
+        if epigraph.divisors is not None:  # a perspective scales with its argument, as a cone does
+            lines = np.arange(len(places[epigraph.bounds]))
+            index = np.r_[epigraph.rows, epigraph.bounds, epigraph.divisors]
+            ties.append((index, np.r_[epigraph.owner, lines, lines]))
     for part in split.functions:
         if part.term.groups is not None:
             ties.append((places[part.rows], part.term.groups.owner))

@@ -93,7 +93,7 @@ class Admm(Splitting):
             state.polishes &= error < 1e-2 and state.is_direct
             if is_due or state.polishes:
                 next_check, next_polish = iteration * (1.5 if is_stuck else 1.1), iteration * 1.4
-            direction = state.drift() if iteration % 100 == 0 or is_due else None
+            direction = state.drift() if iteration % 100 == 0 or is_due or dual > 0.5 else None
             yield Iterate(state.evidence, is_due or state.polishes, direction, is_stuck and primal > tol)
             state.polishes = False
             if iteration > budget or (iteration > 2 * since + 2000 and best < 1e-13):

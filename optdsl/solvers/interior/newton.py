@@ -98,11 +98,15 @@ class Newton:
         products = [float(np.mean(np.abs(beyond[:capped]) * hinges.cap[:capped])) / 2] if capped else []
         if self.pairs > 2 * capped or not any(products):
             products.append(distance * force * units.cost)
-        hinges.start(u, distance * units.entries, max(products))
-        for part in self.parts:
-            part.start(u, distance, max(products))
-        self.dx = np.zeros(width)
-        self.linearise()
+        product, self.dx = max(products), np.zeros(width)
+        for _ in range(2):  # the first try may show that smooth terms pull far harder than the barrier
+            hinges.start(u, distance * units.entries, product)
+            for part in self.parts:
+                part.start(u, distance, product)
+            self.linearise()
+            if not (self.curves and 0 < 10 * self.gap < self.dual_error() < math.inf):
+                break
+            product *= self.dual_error() / self.gap
 
     def linearise(self) -> None:
         split = self.split
