@@ -34,7 +34,7 @@ class GapCertifier:
         self.dual = PenaltyDual(composite.penalty)
         self.random = np.random.default_rng(0)
         self._checks = 0
-        self._previous = math.inf
+        self._previous, self._earlier = math.inf, 0.0
         # Unless every term attains its least value, a ray is looked for now and then.
         attained = all(loss.atom.even or loss.atom.quadratic for loss in composite.smooth.losses)
         tilted = any(np.any(loss.tilt) for loss in composite.smooth.losses)
@@ -65,6 +65,11 @@ class GapCertifier:
         is_settled = final or abs(self._previous - trial.objective) <= 1e-14 * abs(trial.objective)
         is_settled |= trial.objective > self._previous and self._checks % 8 == 0
         self._previous = trial.objective
+        if self._may_run_away and trial.objective < 0 and self._checks >= 8 and self._checks.bit_count() == 1:
+            # Penalised entries may run away too, where a loss falls faster than the penalty rises.
+            guess, self._earlier = point.x - self._earlier, point.x.copy()
+            if (ray := trial.ray_among([guess])) is not None:
+                return unbounded(objective, composite.layout.names(ray != 0))
 
         gap, certificate, fit = trial.gap(trial.v)
         if fit.excess.any() or is_settled:
@@ -192,12 +197,17 @@ class Trial:
             chosen |= outside
             index = np.flatnonzero(chosen)
             newton = newton_step(design, index, curvatures, violations[index])
-            v = self.v - design.adjoint(curvatures.apply(newton.move))
+            pulled = design.adjoint(curvatures.apply(newton.move))
+            v = self.v - pulled
+            # A coupled Hessian is a difference, so where it vanishes its matrix is only rounding error.
+            if curvatures.coupled and norm((pulled - violations)[index]) > 1e-3 * norm(violations[index]):
+                sizes = design.column_norms[index] * norm(self.point.dual)
+                is_noise = np.all(np.abs(violations[index]) <= 1e-9 * sizes)
+                newton = newton._replace(is_exact=newton.is_exact and bool(is_noise))
             inside = stays_inside(self.point, newton.move)
             if not (newton.is_exact and inside):
                 guesses = [newton.step, np.where(chosen, x, 0), np.where(chosen, penalty.violations(x, v), 0)]
-                guesses = [guess * ~self.support.involved for guess in guesses] if self.support else guesses
-                self.ray = find_ray(self.composite, guesses, self.random)
+                self.ray = self.ray_among(guesses)
                 if self.ray is not None or not inside:
                     return math.inf, NONE
             if newton.is_exact:
@@ -211,6 +221,10 @@ class Trial:
         if not outside.any():
             return gap, certificate
         return gap + self._cost_of(fit.excess), NONE if newton.is_direct else RESIDUALS
+
+    def ray_among(self, guesses: list[Array]) -> Array | None:
+        guesses = [guess * ~self.support.involved for guess in guesses] if self.support else guesses
+        return find_ray(self.composite, guesses, self.random)
 
     def _cost_of(self, excess: Array) -> float:
         """What a pull that is left over could gain, if each entry moved by as much as all do now."""
