@@ -152,3 +152,9 @@ def test_small_and_convex_models_go_to_the_batch_solvers():
     assert od.parse(RIDGE, A=A, b=b).explain().solver not in ("sg", "hogwild")
     curve = od.parse("var p[2]\nminimize sumsq(p[0]*exp(p[1]*t) - b)", t=A[:, 0], b=b)
     assert curve.explain().solver not in ("sg", "hogwild")
+
+
+def test_a_network_grows_to_fit_large_targets():
+    target = 100 * np.abs(A @ np.arange(6.0))  # two hidden units fit it exactly
+    text = "var W[6, 48], a[48], v[48], c\nminimize mean((relu(A@W + a)@v + c - b)^2)"
+    assert od.parse(text, A=A, b=target).solve("sg", max_iter=100).objective <= 0.01 * target.var()

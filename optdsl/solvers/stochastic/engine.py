@@ -19,6 +19,7 @@ class Engine(ABC):
 
     sampled: float  # the share of all rows that a trial runs on
     first_rate: float  # where a trial begins
+    highest_rate: float = np.inf
     first_cycle: int = 1  # passes
     batch: int = 1
 

@@ -144,6 +144,8 @@ class Minibatch(Engine):
         self._taken, self._scale = 0, 1.0
         self.sampled = min(max(8 * self.batch, 2000) / self.count, 1.0)
         self.first_rate = 0.05 if uses_adam else 0.25 / self.batch
+        if uses_adam:  # its rate is a share of each variable's size, and a large one kills hidden units
+            self.highest_rate = 0.1
         self.first_cycle = math.ceil((200 if uses_adam else 20) / self.steps)
 
     def take_over(self, rows: Rows) -> None:

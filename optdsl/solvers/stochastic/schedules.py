@@ -52,7 +52,7 @@ def tried_rate(engine: Engine, x: Array, rate: float) -> float:
         if rate != first:
             break
     engine.load(x)
-    return rate
+    return min(rate, engine.highest_rate)
 
 
 @dataclass
@@ -127,7 +127,7 @@ class Cycles:
                 start, peak = self._scores
                 rise, gain = peak - start, start - self.engine.score()
                 course.rate *= 0.5 if rise > 8 * gain else 2.0 if rise < 0.5 * gain and not is_first else 1.0
-                course.rate = min(course.rate, course.ceiling)
+                course.rate = min(course.rate, course.ceiling, self.engine.highest_rate)
             elif self.rule in ("randomised", "two-phase"):
                 course.rate /= math.sqrt(2)
             length *= 1 if is_first else 2
