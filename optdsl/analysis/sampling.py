@@ -25,7 +25,7 @@ from optdsl.operators.combinations import Product, Sum
 from optdsl.operators.low_rank import LowRank, Pattern
 from optdsl.operators.singular import Factors
 
-SAMPLED_FROM = 2**23  # entries of a variable from which no stage holds it whole
+SAMPLED_FROM = 2**21  # entries of a variable from which no stage holds it whole
 FACTORED_FROM = 2**25  # and from which the result does not either
 
 

@@ -34,6 +34,7 @@ Work = Generator[None, None, Any]
 
 _LEAST_PROBES = 8
 _POWER_STEPS, _CORE_STEPS, _FACTOR_STEPS = 3, 3, 40
+_FILTER_DEGREE = 6
 _SECANT_BYTES = 2**28
 
 
@@ -156,6 +157,8 @@ class _State:
         left = np.empty((len(U), 0))
         fresh = self.random.standard_normal((len(self.probes), max(width - self.probes.shape[1], 0)))
         right, values = np.hstack([self.probes[:, :width], fresh]), np.zeros(0)
+        if width and self.excess < 0.3:
+            right = yield from self._filtered(right, G)
         for _ in range(_POWER_STEPS if width else 0):
             left = orthonormal(pattern.products(G, B=right - Vt.T @ (Vt @ right))[0], U)
             image = pattern.products(G, A=left)[1]
@@ -166,10 +169,26 @@ class _State:
             left, right = left @ turn_left.T, right @ turn_right
         taken = int(np.count_nonzero(values > self.weight))
         self.excess = np.max(values, initial=0) / self.weight - 1
-        wanted = max(_LEAST_PROBES, (len(s) + taken) // 2 if taken == width else min(taken + 4, width))
+        wanted = max(_LEAST_PROBES, (len(s) + taken) // (2 if taken == width else 3))
         kept = right[:, taken : taken + wanted - 1]  # one probe at least is new, so that none is missed
         self.probes = np.hstack([kept, self.random.standard_normal((len(right), wanted - kept.shape[1]))])
         return left[:, :taken], right[:, :taken]
+
+    def _filtered(self, probes: Array, G: Array) -> Work:
+        """A Chebyshev polynomial damps values well below the weight, which powers are slow to do."""
+        (U, _, Vt), pattern = self.factors, self.pattern
+
+        def mapped(block: Array) -> Array:
+            left = pattern.products(G, B=block)[0]
+            image = pattern.products(G, A=left - U @ (U.T @ left))[1]
+            return 2 / (0.93 * self.weight) ** 2 * (image - Vt.T @ (Vt @ image)) - block
+
+        before = probes - Vt.T @ (Vt @ probes)
+        block = mapped(before)
+        for _ in range(_FILTER_DEGREE - 1):
+            before, block = block, 2 * mapped(block) - before
+            yield
+        return filtered if (filtered := orthonormal(block)).shape == probes.shape else probes
 
     def _core_steps(self, U: Array, V: Array) -> Work:
         """Proximal gradient steps on C, for X = UCVᵀ. Returns the error left, in units of the weight."""
