@@ -102,9 +102,7 @@ def memory(arguments):
         result, seconds, count = solved(on_files(arguments.model or "lasso", arguments.folder), "auto")
         size = sum(file.stat().st_size for file in Path(arguments.folder).glob("part-*.npz"))
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
-        print(
-            f"{size / 2**20:,.0f} MiB of files under a limit of {arguments.limit} MiB, {size / limit:.1f} times"
-        )
+        print(f"{size / 2**20:,.0f} MiB of files under a limit of {arguments.limit} MiB: {size / limit:.1f}x")
         print(
             f"{result.solver}: gap {result.gap:.1e}, {count} rounds, {seconds:.1f} s, {peak:.0f} MiB resident"
         )

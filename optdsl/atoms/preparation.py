@@ -78,7 +78,8 @@ class Standardize(Learning):
             squares = (rows - np.bincount(listed.col, None, x.shape[1])) * mean**2
             squares += np.bincount(listed.col, (listed.data - mean[listed.col]) ** 2, x.shape[1])
             varies = (x.entries.max(axis=0).toarray() != x.entries.min(axis=0).toarray()).ravel()
-        return rows, mean, squares, varies, x[0] if isinstance(x, np.ndarray) else x.rows(slice(1)).to_dense()[0]
+        first = x[0] if isinstance(x, np.ndarray) else x.adjoint(np.eye(1, rows)[0])
+        return rows, mean, squares, varies, first
 
     def merged(self, summaries: list[Any]) -> Moments:
         counts, means, squares, varies, entries = map(np.array, zip(*summaries, strict=True))

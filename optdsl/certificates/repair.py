@@ -47,7 +47,9 @@ def newton_step(design: Operator, index: Array, curvatures: Curvatures, pull: Ar
     return NewtonStep(step, move, exact, True)
 
 
-def solve_semidefinite(matrix: Array, pull: Array, root: Callable[[], Array] | None = None) -> tuple[Array, bool]:
+def solve_semidefinite(
+    matrix: Array, pull: Array, root: Callable[[], Array] | None = None
+) -> tuple[Array, bool]:
     """A solution, and whether it is one up to rounding. `root` gives columns whose Gram matrix this is."""
     factors = Factorization(matrix)
     if factors.smallest_pivot > 1e-8:

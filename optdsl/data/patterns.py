@@ -56,9 +56,7 @@ def read_pattern(pattern: str, width: int | None) -> Any:
     surveys: list[Any] = [_from_headers(path) if width is None else None for path in paths]
     if unread := [k for k, survey in enumerate(surveys) if survey is None]:
         with sessions.current() as session:
-            pieces = [
-                [Piece(paths[k], paths[k], 8 * os.path.getsize(paths[k]), paths[k], str)] for k in unread
-            ]
+            pieces = [[Piece(None, paths[k], 8 * os.path.getsize(paths[k]), paths[k], str)] for k in unread]
             for k, survey in zip(unread, session.map(Job(None, list, pieces), _survey, width), strict=True):
                 surveys[k] = survey
     files = {path: survey for path, survey in zip(paths, surveys, strict=True) if _height(survey)}
@@ -96,7 +94,7 @@ def _odd_one(traits: dict[str, Any]) -> tuple[str | None, str]:
 
 
 def _member(name: str, files: dict[str, dict[str, Member]], width: int | None) -> Any:
-    """Where the files disagree on an array's rows, the value is the fault, to be raised if it is ever bound."""
+    """Where the files disagree on an array's rows, the value is the fault, raised if it is ever bound."""
     members = {path: survey[name] for path, survey in files.items()}
     first = next(iter(members.values()))
     fits = {path: member.shape[:1] == (_height(files[path]),) for path, member in members.items()}
@@ -108,7 +106,7 @@ def _member(name: str, files: dict[str, dict[str, Member]], width: int | None) -
             "write that shard again",
         )
     if any(fits.values()) and (path := next((path for path, fit in fits.items() if not fit), None)):
-        cause = f"{name} has {members[path].shape[0]:,} rows in {path}, whose other data has {_height(files[path]):,}"
+        cause = f"{name} has {members[path].shape[0]:,} rows in {path}, not {_height(files[path]):,}"
         return DataError(cause, "write that shard again")
     tail, shifts = first.shape[1:], dict.fromkeys(members, 0)
     if name == _FEATURES:  # both the width and the first index are those of all the files
@@ -155,7 +153,7 @@ def _members(contents: Any) -> dict[str, Any]:
 
 
 def _picked(path: str, name: str, shape: Shape, tail: Shape, shift: int, contents: Any) -> Any:
-    value = _members(contents).get(name)
+    value: Any = _members(contents).get(name)
     if getattr(value, "shape", None) != shape:
         raise DataError(f"{path} has changed its shape since the model was built", "build the model again")
     if name != _FEATURES:

@@ -194,7 +194,8 @@ class Learning(Function):
         return cls(values.stored(call.settings.get("like", call.operands[0])))
 
     def __post_init__(self) -> None:
-        self.learned = self.like.learned_by(self) if isinstance(self.like, Deferred) else self.learn(self.like)
+        rows = self.like
+        self.learned = rows.learned_by(self) if isinstance(rows, Deferred) else self.learn(rows)
 
     def learn(self, rows: Any) -> Any:
         return self.merged([self.summary(rows)])

@@ -82,7 +82,7 @@ class Program:
         self.edges = max(split, key=lambda s: (bool(s.files), np.prod(s.shape))).edges if split else even
 
     def job(self, build: Callable[[list[Any]], Any] | None = None) -> Job:
-        """With `build`, which wraps `localize`, the shards keep what it makes for as long as it stays the same."""
+        """With `build`, which wraps `localize`, the shards keep what it makes while it stays the same."""
         pieces = list(zip(*(_cut(node, axis, self.edges) for node, axis in self._leaves), strict=True))
         if build is None:
             return Job(None, self.localize, pieces)
@@ -158,7 +158,8 @@ class _Hashing(pickle.Pickler):
 
 def _localized(steps: list[tuple[Expression, int | None]], roots: list[Expression], rows: list[Any]) -> Local:
     made: dict[int, Expression] = {}
-    given, pending, height = [], iter(rows), 0
+    given: list[tuple[Expression, Any]] = []
+    pending, height = iter(rows), 0
     for node, axis in steps:
         if isinstance(node, _Slot):
             made[id(node)] = own = copy(node)

@@ -35,7 +35,7 @@ _COMBINED: dict[str, Callable[[list[Any], Array], Any]] = {
 
 
 class Spread(Deferred):
-    """A node restated for the shards. Its rows run along `axis`; with None, each shard has a part of a whole."""
+    """A node restated for the shards. Its rows run along `axis`; with None, each has a part of a total."""
 
     def __init__(self, node: Expression, axis: int | None, operands: Sequence[Spread] = ()) -> None:
         self.node, self.axis, self.shape, self.operands = node, axis, node.shape, operands
@@ -164,9 +164,9 @@ def follow(call: Call, given: dict[int, Spread], values: Values) -> Spread:
         if operand.axis:
             raise _ties_rows(call)
         learned.like = None
-        node = Call(Learned, (operand.node,), {"instance": Literal(learned)}, call.shape)
-        node.span = call.span
-        return Spread(node, 0, [operand])
+        applied = Call(Learned, (operand.node,), {"instance": Literal(learned)}, call.shape)
+        applied.span = call.span
+        return Spread(applied, 0, [operand])
     given, axes = dict(given), set[int | None]()
     groups = list(axis_groups(call))
     for key, spread in list(given.items()):

@@ -10,7 +10,7 @@ from optdsl.expressions import Model, Values
 from optdsl.expressions.shipping import Unsplittable
 from optdsl.expressions.spelling import Rewriter
 from optdsl.expressions.spread import can_gather, gathered
-from optdsl.solvers import Request
+from optdsl.solvers import Consensus, Request
 
 
 def analyse_shards(model: Model, values: Values, rewrite: Rewriter | None) -> Composite:
@@ -32,6 +32,8 @@ def joined(model: Model, values: Values, otherwise: UnsupportedError) -> Composi
 def as_asked(composite: Composite, request: Request) -> Composite:
     """Rows in memory are split for a cluster, or for a solver that works on shards alone."""
     if isinstance(composite, Split) or composite.conflict:
+        return composite
+    if composite.form.model.is_sharded and request.solver != Consensus.name:
         return composite
     with sessions.current() as session:
         shards = request.options.get("shards", max(session.slots, 2))

@@ -24,7 +24,8 @@ def make_plan(composite: Composite, request: Request, ask_all: bool = False) -> 
     except UnsupportedError as error:
         if request.solver == Consensus.name or request.options.keys() & ShardedNewton.choices.keys():
             raise
-        return _best(SOLVERS, placement.joined(composite.form.model, composite.form.values, error), request, ask_all)
+        whole = placement.joined(composite.form.model, composite.form.values, error)
+        return _best(SOLVERS, whole, request, ask_all)
 
 
 def _best(kinds: list[type[Solver]], composite: Composite, request: Request, ask_all: bool) -> Plan:

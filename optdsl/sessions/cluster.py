@@ -100,7 +100,7 @@ class ClusterSession(Session):
         blocks: dict[Any, Any] = {}
 
         def shipped(piece: Piece) -> Piece:
-            """Dask computes its own arrays' blocks, so that they go from worker to worker if they move at all."""
+            """Dask computes its own arrays' blocks, so that they move between workers, if at all."""
             if not dask.is_dask_collection(piece.origin):
                 return piece
             blocks[piece.key] = self.client.compute(piece.origin, **near)

@@ -35,7 +35,7 @@ class Session:
     def map(
         self, job: Job, task: Callable[..., Any], *common: Any, each: Sequence[tuple[Any, ...]] | None = None
     ) -> list[Any]:
-        """[task(shard k, *common, *each[k])]. The answers must follow from the arguments and the rows alone."""
+        """[task(shard k, *common, *each[k])]. An answer may rest on no earlier round."""
         self.rounds += 1
         return self._round(job, task, common, each or [()] * len(job.pieces))
 
@@ -95,7 +95,7 @@ def set_aside() -> Iterator[Any]:
 
 
 def current() -> Any:
-    """The open session. Outside a solve, as for a file's shape, Dask's default Client serves if there is one."""
+    """The open session. Outside a solve, as for a file's shape, Dask's default Client serves, if any."""
     client = None
     if _current.get() is None and "distributed" in sys.modules:
         with suppress(ValueError):

@@ -1,4 +1,4 @@
-"""What one process keeps of its shards between rounds. All of it can be made again, so losing it costs only time."""
+"""What one process keeps of its shards between rounds. Losing any of it costs only time."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _KEPT_SHARE = 0.4  # of the free memory. The rest is for the shard in hand, and 
 class Piece(NamedTuple):
     """One shard's rows of one source. They are `pick(load(origin))`; pieces of one file share a key."""
 
-    key: Hashable
+    key: Hashable  # None for what is never kept
     name: str
     size: int  # in bytes, once loaded
     origin: Any
@@ -42,7 +42,7 @@ def size_of(pieces: Sequence[Piece]) -> int:
 
 
 def memory_for_rows(limit: float | None = None) -> float:
-    """The bytes of rows that this process may keep, within the machine's, its container's and its own limits."""
+    """The bytes of rows that this process may keep, within `limit` and those of the system."""
     limits, resident = [limit or np.inf, memory.capacity()], 0
     with suppress(AttributeError, ImportError, OSError, ValueError):  # each system has only some of these
         import resource
@@ -56,7 +56,7 @@ def memory_for_rows(limit: float | None = None) -> float:
 
 
 class Shard:
-    """What a task gets. `state` reads the rows if they were not kept; `notes` outlive them, where they fit."""
+    """What a task gets. `state` reads the rows if they were not kept, and `notes` outlive them."""
 
     def __init__(self, store: Store, key: Hashable, build: Callable[..., Any], pieces: Sequence[Piece]):
         self._store, self.key, self._build, self.pieces = store, key, build, pieces
@@ -100,7 +100,7 @@ class Store:
         if piece.key in self._rows:
             return self._rows[piece.key]
         rows = piece.load(piece.origin)
-        if self.reserve(2 * piece.size):  # a transform such as standardize holds a copy
+        if piece.key is not None and self.reserve(2 * piece.size):  # standardize, say, holds a copy
             self._rows[piece.key] = rows
         return rows
 

@@ -129,7 +129,7 @@ class Prox:
         return blocks.members, blocks.starts, edges, tables
 
     def evened(self, diagonal: Array) -> Array:
-        """A metric, in place, with one value a group if it varies little there, and one a whole that needs it."""
+        """A metric, in place, with one value a group if it varies little, and one a whole that needs it."""
         blocks = self.together.blocks
         largest, least = (
             blocks.reduce(ufunc, diagonal[blocks.members]) for ufunc in (np.maximum, np.minimum)

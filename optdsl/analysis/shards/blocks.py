@@ -127,7 +127,8 @@ def build_block(
     total = Total()
     for root, (weights, origin) in zip(roots, parts, strict=True):
         form.expand(total, root, weights, origin)
-    for part in [*total.formulas, *(term for term in total.terms if not fits_a_block(term))]:
-        cause = f"{part.origin.words()} is not a convex loss, finite everywhere, of an affine function of the rows"
-        raise Unsplittable(cause, span=part.origin.span)  # type: ignore[arg-type]
+    unfit: list[Any] = [*total.formulas, *(term for term in total.terms if not fits_a_block(term))]
+    for part in unfit:
+        cause = f"{part.origin.words()} is not a convex loss, finite everywhere, of an affine function"
+        raise Unsplittable(cause, span=part.origin.span)
     return Block(form.layout, total)

@@ -125,8 +125,10 @@ def _named(origin: Origin) -> Expression:
     return name
 
 
-def split(model: Model, values: Values, rewrite: Rewriter | None = None) -> Split:
-    return Split(_CentreForm(model, values, rewrite or Rewriter(), {}), 1)
+def split(model: Model, values: Values, rewrite: Rewriter | None = None) -> Composite:
+    """A model that needs only functions of all the rows, such as A.T@A, is an ordinary one."""
+    form = _CentreForm(model, values, rewrite or Rewriter(), {})
+    return Split(form, 1) if form.sums else Composite(NormalForm(model, values, form.rewrite))
 
 
 def split_in_memory(form: NormalForm, shards: int) -> Split:

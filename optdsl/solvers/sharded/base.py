@@ -66,7 +66,7 @@ class ShardedSolver(Solver):
         self.explain("rounds", rounds, f"an estimate; each moves about {moved:,.0f} bytes")
 
     def metric(self) -> Array:
-        """The diagonal of the losses' Hessian, made equal wherever the prox needs one step for many entries."""
+        """The diagonal of the losses' Hessian, evened wherever the prox needs one step for many entries."""
         diagonal = sum(facts.curvature for facts in self.sums.facts) + np.zeros(self.size)
         usable = np.isfinite(diagonal) & (diagonal > 0)
         diagonal = np.where(usable, diagonal, diagonal[usable].mean() if usable.any() else 1.0)

@@ -1,7 +1,7 @@
 """Consensus ADMM: each shard fits its own rows near the centre's point, and the centre's prox joins them.
 
-Boyd, Parikh, Chu, Peleato and Eckstein, "Distributed optimization and statistical learning via the alternating
-direction method of multipliers", 2011, section 7; here in its Douglas-Rachford form, with Anderson's method.
+Boyd, Parikh, Chu, Peleato and Eckstein, "Distributed optimization and statistical learning via the
+alternating direction method of multipliers", 2011; in its Douglas-Rachford form, with Anderson's method.
 The centre holds each shard's state, so a shard that is lost needs only its rows again.
 """
 
@@ -67,7 +67,7 @@ class Consensus(ShardedSolver):
             self.states = x - gradients / (self.rho * shares[:, None] * metric)
         states, own = self.states, np.tile(x, (len(shares), 1))
         mixer = _Anderson(np.sqrt(shares[:, None] * metric), self.mixes)
-        before, waiting, next_change = None, _ADAPT_EVERY, 0
+        before, waiting, next_change = None, float(_ADAPT_EVERY), 0
 
         def centre(states: Array) -> Array:
             steps = 1 / (self.rho * metric)

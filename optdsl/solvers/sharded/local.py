@@ -11,19 +11,26 @@ from optdsl.analysis import Curvatures, Point
 from optdsl.analysis.hessian import Factorization, hessian
 from optdsl.arrays import Array, spread, take
 from optdsl.operators import Operator
+from optdsl.solvers.base import BLAS_RATE, OVERHEAD, SPARSE_RATE
 
 Solve = Callable[[Array], Array]
 
 MOST_FACTORED = 2000
 _NEWTON_STEPS = 30
+_INEXACT_STEPS = 4  # by conjugate gradients; the next round goes on from them
 
 
 def pick_method(rows: int, columns: int, cost: float) -> str:
-    """A factor of the smaller Gram matrix, where one costs no more than some hundreds of products."""
+    """A factor of the smaller Gram matrix, where one costs no more than some dozens of products."""
     order = min(rows, columns)
-    if order > MOST_FACTORED or order**2 > 100 * cost + 1e5:
+    seconds = order**3 / BLAS_RATE + 10 * order**2 / SPARSE_RATE
+    if order > MOST_FACTORED or seconds > 40 * (2 * cost / SPARSE_RATE + OVERHEAD):
         return "cg"
     return "columns" if columns <= rows else "rows"
+
+
+def _method(design: Operator) -> str:
+    return pick_method(design.shape[0], design.shape[1], design.cost) if design.explicit else "cg"
 
 
 def curved_rows(point: Point) -> tuple[Operator, Curvatures]:
@@ -49,7 +56,7 @@ def local_hessian(shard: Any, point: Point) -> Array:
 def _linear_solver(shard: Any, point: Point, rho: Array) -> Solve:
     """Solves with the Hessian plus diag(rho)."""
     design, curvatures = curved_rows(point)
-    method = pick_method(*design.shape, design.cost) if design.explicit else "cg"
+    method = _method(design)
     if not design.shape[0]:
         return lambda right: right / rho
     if method == "columns" or curvatures.coupled and design.explicit and len(rho) <= MOST_FACTORED // 2:
@@ -63,7 +70,7 @@ def _linear_solver(shard: Any, point: Point, rho: Array) -> Solve:
     def product(vector: Array) -> Array:
         return design.adjoint(curvatures.apply(design.apply(vector))) + rho * vector
 
-    return lambda right: conjugate_gradients(product, diagonal, right, 1e-3)
+    return lambda right: conjugate_gradients(product, diagonal, right, 1e-2)
 
 
 def conjugate_gradients(product: Solve, diagonal: Array, right: Array, tol: float, most: int = 500) -> Array:
@@ -83,9 +90,7 @@ def local_step(shard: Any, metric: Array, width: float, penalty: float, target: 
         return notes["solve"](rho * target + notes["pull at zero"])
     block = shard.state
     point, kept, design = block.smoothed(start, width), block.kept, block.smooth.design
-    has_gram = (
-        block.smooth.is_quadratic and design.explicit and pick_method(*design.shape, design.cost) == "columns"
-    )
+    has_gram = block.smooth.is_quadratic and _method(design) == "columns"
     if has_gram and all(shard.may_keep(name, 8 * len(rho) ** 2) for name in ("gram", "factor")):
         local_hessian(shard, point)
         notes["pull at zero"], notes["rho"] = -block.smoothed(0 * start, width).gradient, None
@@ -93,7 +98,7 @@ def local_step(shard: Any, metric: Array, width: float, penalty: float, target: 
 
     # Newton's method. The factor is kept, from round to round too, while steps with it shrink quickly.
     is_stale, first, last = not np.array_equal(kept.get("rho"), rho), 0.0, np.inf
-    for _ in range(_NEWTON_STEPS):
+    for _ in range(_INEXACT_STEPS if _method(design) == "cg" else _NEWTON_STEPS):
         if is_stale or block.is_kinked:
             kept["rho"], kept["solve"] = rho, _linear_solver(shard, point, rho)
         pull = rho * (target - point.x) - point.gradient

@@ -1,4 +1,4 @@
-"""Damped Newton steps over the shards. Kinked losses are smoothed, over a width that shrinks as the gap needs."""
+"""Damped Newton steps over the shards. Kinks are smoothed, over a width that shrinks as the gap needs."""
 
 from __future__ import annotations
 
@@ -103,7 +103,7 @@ class ShardedNewton(ShardedSolver):
         return self._spot(self.penalty.clip(spot.x + (spot.x - before) / _NARROWING) if is_free else spot.x)
 
     def _search(self, spot: Spot, step: Array) -> float:
-        """The best of many lengths, all tried in one round. Among kinks, a second round tries its neighbours."""
+        """The best of many lengths, all tried in one round. Among kinks, a second round refines it."""
         lengths, best, least = 0.5 ** np.arange(1, 17), 0.0, self.value(spot)
         for _ in range(1 + self.sums.is_kinked):
             values = np.nan_to_num(sum(self.sums.map(_along, spot.x, self.width, step, lengths)), nan=np.inf)
