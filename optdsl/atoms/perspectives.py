@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import cast
 
 import numpy as np
 
@@ -48,7 +49,8 @@ class QuadOverLin(Atom):
 class OfLines(Reduction):
     """A reduction that is bounded line by line."""
 
-    axis = None  # a subclass has the field, in its own place among the settings
+    # Not a field here: a subclass has it, in its own place among the settings.
+    axis = cast("int | None", None)
 
     def _level(self, lift: Lifting, x: Expression) -> tuple[Expression, Array]:
         """A new variable of the result's shape, and the line of each entry of x."""

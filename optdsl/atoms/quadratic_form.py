@@ -54,7 +54,7 @@ class QuadForm(Coupled):
         return symmetric_part(self.matrix)
 
     @cached_property
-    def curvature(self) -> Curvature:  # type: ignore[override]
+    def curvature(self) -> Curvature:
         if is_semidefinite(self.symmetric):
             return Curvature.CONVEX
         return Curvature.CONCAVE if is_semidefinite(self.symmetric, -1) else Curvature.UNKNOWN
@@ -108,7 +108,11 @@ def _as_a_norm(call: Call) -> Expression | None:
     if not isinstance(form, Call) or form.function is not QuadForm:
         return None
     values = Values()
-    if Curvature.CONVEX not in values.function(form).curvature or factor and np.any(values.numeric(factor) < 0):
+    if (
+        Curvature.CONVEX not in values.function(form).curvature
+        or factor
+        and np.any(values.numeric(factor) < 0)
+    ):
         return None
     size = L2.call(Root.call(form.settings["Q"]) @ reshape(form.operands[0], -1))
     return scaled(factor and Sqrt.call(factor), size)

@@ -59,4 +59,6 @@ class Slope(Proximal):
         counts = np.flatnonzero(drops) + 1
         sizes, levels = lift.variable((len(weights),)), lift.variable((len(counts),))
         lift.require(abs(reshape(operands[0], -1)) <= sizes)
-        return (Sum.call(Pos.call(sizes[None, :] - levels[:, None]), axis=1) + levels * counts) @ drops[counts - 1]
+        return (Sum.call(Pos.call(sizes[None, :] - levels[:, None]), axis=1) + levels * counts) @ drops[
+            counts - 1
+        ]

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optdsl.analysis.bounds import uncrossed
 from optdsl.analysis.normal_form import Condition, summands
 from optdsl.analysis.split import LimitRows, Split
 from optdsl.analysis.split.form import term_values
@@ -26,6 +27,7 @@ _ROUNDING = 32 * EPSILON
 _ZERO = 1e-13  # of the objective's unit
 _LEAST_TERMS = 1e-5  # of an entry's typical size: the size given to a row whose own terms vanish
 _AT_ZERO = 1e-7  # of an entry's unit: the same, where all of x vanishes
+_SPECKS = (1e-4, 1e-6, 1e-13)  # shares of the largest entry
 _HORIZON = 1e5  # a conflict must rule out points this many times as large as the iterate
 
 
@@ -157,6 +159,12 @@ class ResidualCertifier:
             total += np.sum(times(np.where(np.isinf(term.weights), 0.0, term.weights), each))
         return float(total)
 
+    @cached_property
+    def _ceiling(self) -> float:
+        """The objective's unit is only a guess, so its own value at the origin limits what passes for zero."""
+        objective = self.glance(np.zeros(self.split.width)).objective
+        return 1e3 * abs(objective - self.form.objective.constant) or math.inf
+
     def check(self, evidence: Evidence) -> Verdict:
         split, lagrangian, values = (
             self.split,
@@ -169,13 +177,31 @@ class ResidualCertifier:
         residual, bought = self.violation(lagrangian, values)
         size = min(abs(objective), abs(objective - self.form.objective.constant))
         error = max(abs(objective - lagrangian.value) + lagrangian.drift, bought)
-        is_zero = max(size, error) <= _ZERO * split.units.cost
+        is_zero = max(size, error) <= _ZERO * split.units.cost and max(size, error) <= _ZERO * self._ceiling
         is_close = error <= self.tol * size or is_zero or error <= lagrangian.rounding
         proved = residual <= self.tol and is_close and not lagrangian.ignores_a_slope(self.tol)
         proved = proved and (is_zero or not lagrangian.is_unbalanced(self.tol))
         gap = min(relative(error, size), self.tol) if proved else relative(error, size)
         status, certificate = (Status.OPTIMAL, RESIDUALS) if proved else (None, NONE)
         return Verdict(objective, gap, residual, status, certificate, duals=partial(self.duals, lagrangian.y))
+
+    def tidied(self, evidence: Evidence, verdict: Verdict) -> tuple[Evidence, Verdict]:
+        """An optimal answer with exact zeros for its specks, if that is optimal too.
+
+        A speck above rounding error may be real, so it goes only if the objective is no worse for it.
+        """
+        split, own = self.split, self.form.layout.size
+        scaled = np.abs(evidence.point[:own]) / split.units.entries[:own]
+        may_vanish, tried = (scaled > 0) & (split.lower[:own] <= 0) & (split.upper[:own] >= 0), 0
+        for share in _SPECKS:
+            specks = np.flatnonzero(may_vanish & (scaled < share * max(scaled.max(initial=0), 1)))
+            if len(specks) not in (0, tried):
+                point, tried = evidence.point.copy(), len(specks)
+                point[specks] = 0
+                found = self.check(exact := evidence._replace(point=point))
+                if found.status and (found.objective <= verdict.objective or share == _SPECKS[-1]):
+                    return exact, found
+        return evidence, verdict
 
     def violation(self, lagrangian: Lagrangian, values: Values) -> tuple[float, float]:
         """The worst relative violation, and what all of them are worth to the objective."""
@@ -282,9 +308,7 @@ class ResidualCertifier:
 def crossed_bounds(split: Split) -> list[Constraint] | None:
     """Constraints that leave no room for some entry. Bounds that cross by rounding are made equal."""
     lower, upper = split.lower, split.upper
-    touching = np.flatnonzero(lower > upper)
-    touching = touching[np.isclose(lower[touching], upper[touching], rtol=1e-12, atol=0)]
-    lower[touching] = upper[touching]
+    lower[:] = uncrossed(lower, upper)
     if not np.any(crossed := (lower > upper) | (lower == np.inf) | (upper == -np.inf)):
         return None
     entry = int(np.argmax(crossed))

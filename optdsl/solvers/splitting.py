@@ -45,6 +45,7 @@ class Size(NamedTuple):
     dense: float  # entries in dense maps
     sparse: float
     is_formed: bool
+    per_row: float  # sparse entries, without the quadratic forms'
 
 
 class Splitting(Solver):
@@ -120,6 +121,7 @@ class Splitting(Solver):
             if iterate.is_promising or self._is_spent or self.iterations % self.report_every == 0:
                 for evidence in iterate.evidence():
                     if (verdict := certifier.check(evidence)).status:
+                        evidence, verdict = certifier.tidied(evidence, verdict)
                         break
                 verdict = proved_by_gap(self.composite, evidence.point[:own], verdict, self.request.tol)
                 yield Step(self.iterations, evidence.point[:own], verdict)
@@ -195,13 +197,20 @@ class Splitting(Solver):
             if [type(block) for block in argument.blocks.values()] != [Selection]:
                 rows += argument.size
                 maps.update({id(block): block for block in argument.blocks.values()})
+        stored = sum(block.cost for block in maps.values() if not block.is_dense)
+        per_row = stored / max(rows, form.layout.size, 1)
         maps.update(enumerate(_hessians(form.objective)))
         dense = sum(block.cost for block in maps.values() if block.explicit and block.is_dense)
         is_formed = all(
             block.explicit or block.shape[0] * block.shape[1] <= 250_000 for block in maps.values()
         )
         return Size(
-            form.layout.size, rows, dense, sum(block.cost for block in maps.values()) - dense, is_formed
+            form.layout.size,
+            rows,
+            dense,
+            sum(block.cost for block in maps.values()) - dense,
+            is_formed,
+            per_row,
         )
 
 

@@ -128,7 +128,8 @@ class _State:
         self.is_split = (
             np.isfinite(split.lower) | np.isfinite(split.upper) | (split.low != 0) | (split.high != 0)
         )
-        self._may_rest, self.emphasis = self.is_split & (split.lower < split.upper), 1.0
+        self._may_rest = self.is_split & (split.lower < split.upper)
+        self.emphasis: Array = 1.0
         self.is_direct = system.is_formed and not isinstance(system, ConjugateGradients)
         # Following the face takes many factorisations, so they must be cheap beside a solve.
         self.follows = (

@@ -51,7 +51,7 @@ class InteriorPoint(Splitting):
             raise Refusal("it factors matrices, and a map here is known only by its products")
         order = min(size.unknowns, size.rows or size.unknowns)
         # Sparse maps with few entries a row are mostly local, and fill as a grid does.
-        crowding = min(max(size.sparse / max(size.rows, size.unknowns) - 6, 0) / 30, 1.0) ** 3
+        crowding = min(max(size.per_row - 6, 0) / 30, 1.0) ** 3
         filling = crowding * order**3 / 6 + (size.rows > 1.2 * size.unknowns) * 10 * order**1.5
         factor = (size.dense * (order + 40) + bool(size.dense) * order**3 / 4) / BLAS_RATE
         factor += (10 * size.sparse + min(filling, order**3 / 50)) / SPARSE_RATE
