@@ -13,6 +13,11 @@ Shape: TypeAlias = tuple[int, ...]
 EPSILON = float(np.finfo(float).eps)
 
 
+def readable(dtype: np.dtype) -> np.dtype:
+    """The nearest type that compiled code reads: in the machine's byte order, and at most double."""
+    return np.dtype({"g": float, "G": complex}.get(dtype.char) or dtype.newbyteorder("="))
+
+
 def is_scalar(value: Array) -> bool:
     return getattr(value, "ndim", 0) == 0
 

@@ -76,6 +76,13 @@ def _solved(
     return Bound(condition, index, lower, upper, rate, bool(holds))
 
 
+def uncrossed(lower: Array, upper: Array) -> Array:
+    """The lower bounds, where those that pass their upper bound only by rounding are made equal to it."""
+    if not np.any(crossed := lower > upper):
+        return lower
+    return np.where(crossed & np.isclose(lower, upper, rtol=1e-12, atol=0), upper, lower)[()]
+
+
 def holds_between_constants(form: NormalForm, condition: Condition) -> bool:
     """Up to rounding, so that sum(w) == 1 can be asked of data."""
     left, right = (form.values.numeric(side) for side in (condition.origin.left, condition.origin.right))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optdsl.analysis.bounds import Bound, holds_between_constants, read_bound
+from optdsl.analysis.bounds import Bound, holds_between_constants, read_bound, uncrossed
 from optdsl.analysis.budgets import BudgetCollector, Budgets
 from optdsl.analysis.folding import Folder
 from optdsl.analysis.margins import check_labels
@@ -108,6 +108,7 @@ class Composite:
                     continue
             self.roles.append(Role(condition, description))
             self.conflict = self.conflict or [condition.origin] * (not holds)
+        folder.lower = uncrossed(folder.lower, folder.upper)
         if not others:
             return None
         collector = BudgetCollector(self.form, folder)

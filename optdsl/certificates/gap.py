@@ -65,11 +65,12 @@ class GapCertifier:
         is_settled = final or abs(self._previous - trial.objective) <= 1e-14 * abs(trial.objective)
         is_settled |= trial.objective > self._previous and self._checks % 8 == 0
         self._previous = trial.objective
-        if self._may_run_away and trial.objective < 0 and self._checks >= 8 and self._checks.bit_count() == 1:
-            # Penalised entries may run away too, where a loss falls faster than the penalty rises.
-            guess, self._earlier = point.x - self._earlier, point.x.copy()
+        is_time = is_settled or (self._checks >= 8 and self._checks.bit_count() == 1)
+        if self._may_run_away and trial.objective < 0 and is_time:
+            # Penalised entries may run away too; and far along a ray, rounding error would excuse any gap.
+            guess, self._earlier = point.x if is_settled else point.x - self._earlier, point.x.copy()
             if (ray := trial.ray_among([guess])) is not None:
-                return unbounded(objective, composite.layout.names(ray != 0))
+                return self._along(ray, trial)
 
         gap, certificate, fit = trial.gap(trial.v)
         if fit.excess.any() or is_settled:
@@ -78,7 +79,7 @@ class GapCertifier:
             if is_settled or is_due or forecast * self._optimism <= target:
                 gap, certificate = trial.repaired(fit, target, is_settled)
                 if trial.ray is not None:
-                    return unbounded(objective, composite.layout.names(trial.ray != 0))
+                    return self._along(trial.ray, trial)
                 if forecast * self._optimism <= target:
                     self._optimism = min(relative(gap, forecast), 4 * self._optimism)
             else:
@@ -87,6 +88,13 @@ class GapCertifier:
         proved = proved and (gap <= target or (is_settled and gap <= trial.rounding.objective))
         status = Status.OPTIMAL if proved else None
         return Verdict(objective, relative(gap, size), trial.residual, status, certificate, duals=trial.duals)
+
+    def _along(self, ray: Array, trial: Trial) -> Verdict:
+        """A ray proves nothing until the constraints are met, since they may conflict."""
+        objective = trial.objective + self.composite.constant
+        if trial.residual > self.tol:
+            return Verdict(objective, residual=trial.residual)
+        return unbounded(objective, self.composite.layout.names(ray != 0))
 
 
 class Trial:

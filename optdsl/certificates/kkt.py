@@ -159,11 +159,12 @@ class ResidualCertifier:
             total += np.sum(times(np.where(np.isinf(term.weights), 0.0, term.weights), each))
         return float(total)
 
-    @cached_property
-    def _ceiling(self) -> float:
-        """The objective's unit is only a guess, so its own value at the origin limits what passes for zero."""
-        objective = self.glance(np.zeros(self.split.width)).objective
-        return 1e3 * abs(objective - self.form.objective.constant) or math.inf
+    def _ceiling(self, point: Array) -> float:
+        """The objective's unit is only a guess, so its value towards the origin limits what passes for zero."""
+        for share in (0.0, 0.5, 0.9, 0.99):
+            if math.isfinite(value := self.glance(share * point).objective):
+                return 1e3 * abs(value - self.form.objective.constant) or math.inf
+        return math.inf
 
     def check(self, evidence: Evidence) -> Verdict:
         split, lagrangian, values = (
@@ -177,7 +178,8 @@ class ResidualCertifier:
         residual, bought = self.violation(lagrangian, values)
         size = min(abs(objective), abs(objective - self.form.objective.constant))
         error = max(abs(objective - lagrangian.value) + lagrangian.drift, bought)
-        is_zero = max(size, error) <= _ZERO * split.units.cost and max(size, error) <= _ZERO * self._ceiling
+        is_zero = max(size, error) <= _ZERO * split.units.cost
+        is_zero = is_zero and max(size, error) <= _ZERO * self._ceiling(evidence.point)
         is_close = error <= self.tol * size or is_zero or error <= lagrangian.rounding
         proved = residual <= self.tol and is_close and not lagrangian.ignores_a_slope(self.tol)
         proved = proved and (is_zero or not lagrangian.is_unbalanced(self.tol))

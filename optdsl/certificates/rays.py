@@ -26,7 +26,8 @@ def find_ray(composite: Composite, guesses: list[Array], random: np.random.Gener
         if _falls(composite, dual, direction, random):
             return direction
         # Newton's direction only tends to a ray. Make the rows that hardly move stand still.
-        held, index = _held(composite.smooth, design.apply(direction)), np.flatnonzero(direction)
+        move, index = design.apply(direction), np.flatnonzero(direction)
+        held = _held(composite.smooth, move, term_sizes(design, direction, random))
         if (np.any(held.diagonal) or held.coupled) and is_affordable(design, len(index)):
             before = np.abs(direction)
             for _ in range(2):
@@ -48,9 +49,9 @@ def allowed(dual: PenaltyDual, direction: Array) -> Array:
     return np.where(np.isfinite(np.where(direction > 0, dual.high, dual.low)), direction, 0.0)
 
 
-def _held(smooth: Smooth, move: Array) -> Curvatures:
+def _held(smooth: Smooth, move: Array, sizes: Array) -> Curvatures:
     """A curvature on the rows that hardly move; and in a coupled loss, between those that move alike."""
-    still, far = np.abs(move) < 1e-2 * np.abs(move).max(initial=0), []
+    still, far = np.abs(move) < np.maximum(1e-2 * np.abs(move).max(initial=0), 1e-4 * sizes), []
     for loss in smooth.losses:
         if loss.is_coupled and loss.atom.offers("far_point"):
             t, rows = loss.scale * move[loss.rows], np.arange(smooth.height)[loss.rows]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from optdsl.arrays import readable
 from optdsl.data.frames import NUMERIC_KINDS, from_objects, from_pandas, from_polars, is_instance
 from optdsl.data.sharded import DaskRows, Sharded
 from optdsl.data.table import Table
@@ -58,8 +59,7 @@ def _as_array(source: Any) -> Any:
         raise DataError(f"cannot use a {type(source).__name__} as data: {error}", _ACCEPTED) from None
     kind = array.dtype.kind
     if kind in NUMERIC_KINDS:
-        # Compiled code reads only the machine's own byte order.
-        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+        return array.astype(readable(array.dtype), copy=False)
     if kind == "U":
         return array
     if kind == "S":

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from optdsl.arrays import readable
 from optdsl.errors import DataError
 
 
@@ -59,5 +60,5 @@ def _checked_buffers(source: Any, major: int, minor: int) -> tuple[np.ndarray, n
     # Seen as unsigned, a negative index is huge, so one pass checks both ends.
     if count and int(indices.view(f"u{indices.itemsize}").max()) >= min(minor, np.iinfo(index_type).max + 1):
         raise _malformed(f"an index lies outside 0 to {minor - 1}")
-    data = np.ascontiguousarray(data[:count], data.dtype.newbyteorder("="))
+    data = np.ascontiguousarray(data[:count], readable(data.dtype))
     return data, indices, np.ascontiguousarray(indptr, index_type)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from optdsl import memory, sessions
 from optdsl.analysis import Composite
 from optdsl.analysis.shards import Split
@@ -12,6 +14,7 @@ from optdsl.solvers import SOLVERS, Refusal, Request, Solver
 from optdsl.solvers.sharded import SHARDED_SOLVERS, Consensus, ShardedNewton
 
 
+@np.errstate(all="ignore")
 def make_plan(composite: Composite, request: Request, ask_all: bool = False) -> Plan:
     """The plan, or an UnsupportedError. A forced solver's rivals are asked only for `ask_all`."""
     _check_names(request)

@@ -86,8 +86,9 @@ class TermProx:
         low, high = (np.full(len(t), end) for end in self.domain)
         z = t if self._previous is None else self._previous
         z = np.where(z > low, z, low + 1e-3 * np.abs(t - low) + 1e-100)
+        miss = 0.0
         for _ in range(_STEPS):
-            miss = z - t + steps * atom.slope(z)
+            miss, missed = z - t + steps * atom.slope(z), miss
             low = np.where(miss > 0, np.fmax(low, z - miss), z)
             high = np.where(miss > 0, z, np.fmin(high, z - miss))
             trial = z - miss / (1 + steps * atom.bend(z))
@@ -95,6 +96,7 @@ class TermProx:
             middle = np.sinh((np.arcsinh(np.maximum(low, -1e300)) + np.arcsinh(np.minimum(high, 1e300))) / 2)
             middle = np.where(low == self.domain[0], low + 1e-3 * (middle - low), middle)
             is_inside = (low <= trial) & (trial <= high) & (trial > self.domain[0])
+            is_inside &= miss * missed >= -0.5 * missed**2  # Newton's steps can leap to and fro for ever
             z, before = np.where(is_inside, trial, middle), z
             if np.all(np.abs(z - before) <= 1e-9 * np.abs(z) + 1e-15 * np.abs(t)):
                 break

@@ -14,6 +14,7 @@ from optdsl.analysis import Composite
 from optdsl.analysis.normal_form import Term
 from optdsl.analysis.pieces import has_rule
 from optdsl.analysis.split import Split
+from optdsl.analysis.wholes import read_wholes
 from optdsl.arrays import Array
 from optdsl.atoms import Atom, Coupled, Norm, Proximal
 from optdsl.solvers.base import BLAS_RATE, SPARSE_RATE, STREAM_RATE, Refusal, Request
@@ -60,7 +61,10 @@ class InteriorPoint(Splitting):
             4e-4 + factor + products + 5e-8 * (size.unknowns + size.rows)
         )
         self.bytes = 8 * (40 * (size.unknowns + size.rows) + 2 * size.dense + 8 * size.sparse)
-        if not composite.loose:  # a method that keeps the model whole also proves its answer by a duality gap
+        # A method that keeps the model whole also proves its answer by a duality gap, and has exact zeros.
+        loose = [getattr(part, "atom", None) for part in composite.loose]
+        is_sparsifying = all(isinstance(atom, Proximal) and atom.offers("dual_size") for atom in loose)
+        if is_sparsifying and not read_wholes(composite)[1]:
             self.seconds = 0.1 + 30 * self.seconds
 
     @property
