@@ -30,7 +30,7 @@ def describe_data(form: NormalForm) -> dict[str, str]:
 
 
 def _describe(value: Array) -> str:
-    if isinstance(value, Operator | Deferred):
+    if isinstance(value, Operator | Deferred | str):
         return str(value)
     if isinstance(value, list):
         return f"{len(value):,} index lists"

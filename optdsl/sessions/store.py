@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ from optdsl import memory
 from optdsl.errors import ModelError
 
 _KEPT_SHARE = 0.4  # of the free memory. The rest is for the shard in hand, and for products with it.
+_NUMBA_BYTES = 2**28  # of address space, which the first prox will map
 
 
 class Piece(NamedTuple):
@@ -49,6 +51,7 @@ def memory_for_rows(limit: float | None = None) -> float:
 
         page = os.sysconf("SC_PAGE_SIZE")
         mapped, resident, *_, data, _ = (page * int(n) for n in Path("/proc/self/statm").read_text().split())
+        mapped += _NUMBA_BYTES * ("numba" not in sys.modules)
         for kind, used in ((resource.RLIMIT_AS, mapped), (resource.RLIMIT_DATA, data)):
             if (soft := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
                 limits.append(soft - used + resident)
