@@ -67,7 +67,8 @@ def make_request(
     if not isinstance(options or {}, Mapping):
         raise ModelError("options must map names to values", "for example options={'order': 'cyclic'}")
     defaults: dict[str, Any] = {"threads": threads.available(), "tol_is_default": "tol" not in given}
-    return Request(solver, options=options or {}, **defaults | given)
+    defaults.update(given)
+    return Request(solver, options=options or {}, **defaults)
 
 
 def analyse(model: Model, values: Values, rewrite: Rewriter | None = None) -> Composite:

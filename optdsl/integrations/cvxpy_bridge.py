@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
-from operator import add
 from typing import Any
 
 import numpy as np
@@ -54,8 +53,15 @@ def _moved(atom: Any, x: Expression) -> Expression:
     return _call("reshape", x, -1)[positions.reshape(atom.shape)]
 
 
-def _total(atom: Any, *terms: Expression) -> Expression:
-    return reduce(add, terms)
+def _folded(name: str) -> Rule:
+    def rule(atom: Any, *sides: Expression) -> Expression:
+        return reduce(FUNCTIONS[name], sides)
+
+    return rule
+
+
+def _relative_entropy(atom: Any, a: Expression, b: Expression) -> Expression:
+    return _call("kl", a, b) + a - b
 
 
 def _quad_over_lin(atom: Any, x: Expression, s: Expression) -> Expression:
@@ -88,13 +94,13 @@ def _diagonal(atom: Any, x: Expression) -> Expression:
 
 _SAME = ("abs", "exp", "log", "log1p", "logistic", "real", "imag", "conj", "lambda_max", "sin", "cos", "tanh")
 _ELEMENTWISE: dict[str, Rule] = {
-    "AddExpression": _total,
+    "AddExpression": _folded("+"),
     "multiply": _plain("*"),
     "DivExpression": _plain("/"),
-    "maximum": lambda atom, *sides: reduce(FUNCTIONS["max"], sides),
-    "minimum": lambda atom, *sides: reduce(FUNCTIONS["min"], sides),
+    "maximum": _folded("max"),
+    "minimum": _folded("min"),
     "kl_div": _plain("kl"),
-    "rel_entr": lambda atom, a, b: _call("kl", a, b) + a - b,
+    "rel_entr": _relative_entropy,
 }
 _ATOMS: dict[str, Rule] = {
     **_ELEMENTWISE,

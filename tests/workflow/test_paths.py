@@ -59,6 +59,20 @@ def test_each_result_is_that_of_a_solve(objective, n):
         assert result.objective == pytest.approx(problem.solve().objective, rel=2e-6)
 
 
+@pytest.mark.parametrize("loss", ["sumsq(A@x + c - b)", "sum(logistic(-signs(b > 0)*(A@x + c)))"])
+def test_a_screened_path_with_an_intercept_and_uneven_columns(loss):
+    A, b = data(130, 4100)
+    A = (A + 5) * np.geomspace(1, 1e-3, 4100)
+    problem = od.parse(f"param tau = 1\nvar x[4100], c\nminimize {loss} + tau*l1(x)", A=A, b=b)
+    path = problem.path("tau", count=40, ratio=0.1)
+    assert {result.status for result in path} == {"optimal"}
+    for k in (7, 22, 39):
+        problem.parameters["tau"].value = path.values[k]
+        assert path[k].objective == pytest.approx(problem.solve().objective, rel=2e-6)
+    threaded, serial = (problem.cross_validate("tau", path.values[::13], folds=2, threads=k) for k in (2, 1))
+    np.testing.assert_allclose(threaded.scores, serial.scores, rtol=1e-3)
+
+
 def test_grids_start_where_the_penalised_variables_vanish():
     A, b = data(30, 6)
     x, c, tau = od.Variable(6, "x"), od.Variable(name="c"), od.Parameter(1, "tau")
