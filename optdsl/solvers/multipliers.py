@@ -15,8 +15,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from optdsl.analysis import Composite, Point
+from optdsl.analysis import Composite, Face, Point
 from optdsl.analysis.affine import Affine
+from optdsl.analysis.hessian import Factorization, hessian
 from optdsl.analysis.normal_form import Condition, Term
 from optdsl.arrays import Array, spread
 from optdsl.atoms import Elementwise
@@ -30,6 +31,7 @@ from optdsl.solvers.cd import CoordinateDescent
 from optdsl.solvers.fista import Fista
 
 _MOST_ROWS = 200
+_LARGEST_FACE = 1000
 
 
 class Overshoot(Elementwise):
@@ -119,6 +121,9 @@ class Multipliers(Solver):
             misses = self.rows @ x + self.offsets
             multipliers, before = multipliers + stiffness * misses, multipliers
             multipliers = np.where(self.is_equality, multipliers, np.maximum(multipliers, 0))
+            if not self.keeps_budgets and (exact := self._on_face(point, composite, multipliers)):
+                point, multipliers = exact
+                x, misses, error = point.x, self.rows @ point.x + self.offsets, min(error, 3e-3)
             support, prices = self._support(x, misses, multipliers), inner.prices
             support = support if inner.support is None else support.plus(inner.support)
             verdict = certifier.check(point, prices, final=error < tol, support=support)
@@ -153,6 +158,44 @@ class Multipliers(Solver):
                 ):
                     break
         return x, max(spent, 1)
+
+    def _on_face(self, point: Point, composite: Composite, multipliers: Array) -> tuple[Point, Array] | None:
+        """Newton's step for x and the multipliers together, with the zeros and the active rows held.
+
+        Once those are right it ends the solve, and meets the constraints exactly. None if they are plainly not.
+        """
+        smooth, face = composite.smooth, Face(composite.penalty, point.x)
+        chosen, active = np.flatnonzero(face.movable), self.is_equality | (multipliers > 0)
+        if not 0 < np.count_nonzero(active) <= len(chosen) <= _LARGEST_FACE or not smooth.is_quadratic:
+            return None
+        matrix = hessian(smooth.design, chosen, smooth.curvatures(point.u)) + face.hessian(chosen)
+        rows, x, slopes = self.rows[active], point.x.copy(), (point.gradient + face.slopes)[chosen]
+        for _ in range(3):
+            factors, own = Factorization(matrix, shifts=(0.0,)), rows[:, chosen]
+            if factors.smallest_pivot < 1e-8 or not len(chosen):
+                return None
+            solved = factors.solve(np.column_stack([slopes, own.T]))
+            coupling = Factorization(own @ solved[:, 1:], shifts=(0.0,))
+            if coupling.smallest_pivot < 1e-8:
+                return None
+            prices = coupling.solve(rows @ x + self.offsets[active] - own @ solved[:, 0])
+            target = x.copy()
+            target[chosen] -= solved[:, 0] + solved[:, 1:] @ prices
+            clipped = face.clip(target)
+            if (kept := (clipped == target)[chosen]).all():
+                exact = np.zeros(len(multipliers))
+                exact[active] = prices
+                is_met = np.all(self.rows[~active] @ target + self.offsets[~active] <= 0)
+                return (
+                    (Point(smooth, target), exact)
+                    if is_met and np.all(self.is_equality | (exact >= 0))
+                    else None
+                )
+            # Entries that would leave the face stop at its edge, and the rest go again.
+            slopes = (slopes + matrix[:, ~kept] @ (clipped - x)[chosen[~kept]])[kept]
+            x[chosen[~kept]] = clipped[chosen[~kept]]
+            chosen, matrix = chosen[kept], matrix[np.ix_(kept, kept)]
+        return None
 
     def _first_stiffness(self, point: Point) -> Array:
         """A tenth of the curvature of the entries that a row holds, in the row's own units."""
