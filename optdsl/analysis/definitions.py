@@ -34,7 +34,8 @@ def find_definitions(form: NormalForm) -> list[Definition]:
         for variable, block in affine.blocks.items() if affine and len(affine.blocks) > 1 else ():
             is_alone = sum(variable in holder for holder in holders) == 1 and variable not in rough
             is_diagonal = isinstance(block, Selection) and block.index is None and not variable.is_complex
-            if is_alone and is_diagonal and variable.shape == condition.expression.shape:
+            is_plain = isinstance(form.layout.readers[variable], Selection)  # not held in another basis
+            if is_alone and is_diagonal and is_plain and variable.shape == condition.expression.shape:
                 scale = times(affine.scale, block.scale)  # type: ignore[union-attr, attr-defined]
                 if np.all(scale) and np.all(np.isfinite(affine.offset)):  # type: ignore[union-attr]
                     found.append(Definition(condition, variable, scale))

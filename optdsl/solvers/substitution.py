@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from optdsl.analysis import Composite
+from optdsl.analysis.affine import Layout
 from optdsl.analysis.definitions import Definition, completed, duals_of, find_definitions, without
 from optdsl.arrays import Array
 from optdsl.certificates import Verdict
@@ -43,13 +44,17 @@ class Substitution(Solver):
         return self.inner.programs()
 
     def steps(self, x: Array) -> Iterator[Step]:
-        form, places = self.composite.form, np.arange(len(x))
-        kept = np.concatenate([places[form.layout.slices[v]] for v in self.inner.composite.layout.slices])
-        with closing(self.inner.steps(x[kept])) as steps:  # type: ignore[type-var]
+        form, reduced = self.composite.form, self.inner.composite.layout
+
+        def carried(x: Array, source: Layout, target: Layout) -> Array:
+            """The variables that are left, by their values: the two layouts may hold them in other bases."""
+            values = source.unpack(x)
+            return target.pack({variable: values[variable.name] for variable in reduced.slices})
+
+        with closing(self.inner.steps(carried(x, form.layout, reduced))) as steps:  # type: ignore[type-var]
             for step in steps:
                 if step.verdict is not None:
-                    x = np.zeros(len(places))
-                    x[kept] = step.x
+                    x = carried(step.x, reduced, form.layout)
                     duals = partial(self._duals, completed(form, self.definitions, x), step.verdict)
                     step = Step(step.iterations, x, replace(step.verdict, duals=duals))
                 yield step

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from scipy.fft import dct
 from scipy.optimize import linprog
 from scipy.sparse.linalg import aslinearoperator
 
@@ -227,6 +228,27 @@ def test_a_defined_variable_is_substituted_away(model):
     assert result.certificate == "duality gap"
     np.testing.assert_allclose(result["r"], other["r"], atol=1e-4)
     np.testing.assert_allclose(result.duals["named"], other.duals["named"], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "minimize sumsq(r - b) + l1(dct(x)) subject to r == x",
+        "minimize sumsq(r - b) + l1(x) subject to dct(r) == x",
+        "minimize sumsq(r - b) + l1(x) subject to r == idct(x)",
+        "minimize sumsq(x - b) + l1(r) subject to r == dct(x)",
+    ],
+)
+def test_substitution_keeps_each_variables_basis(model):
+    b = np.random.default_rng(0).standard_normal(16)
+    sizes = np.abs(dct(b, norm="ortho"))
+    optimum = np.sum(np.where(sizes > 0.5, sizes - 0.25, sizes**2))
+    problem = od.parse("var x[16], r[16]\n" + model, b=b)
+    for solver in problem.explain().eligible:
+        result = problem.solve(solver)
+        assert result.status == "optimal", solver
+        assert result.objective == pytest.approx(optimum, rel=1e-5), solver
+        assert result[problem.model.objective] == pytest.approx(optimum, rel=1e-5), solver
 
 
 @pytest.mark.parametrize(
