@@ -1,5 +1,6 @@
 """The disk cache of compiled kernels, as separate processes meet it."""
 
+import json
 import os
 import subprocess
 import sys
@@ -66,3 +67,18 @@ def test_the_longest_unused_modules_make_room(tmp_path, monkeypatch):
         os.utime(folder / f"optdsl_{age}.py", (1e9 - age, 1e9 - age))
     assert cache.load(f"answer = 42  # {tmp_path}").answer == 42
     assert sorted(path.stem for path in folder.glob("optdsl_?.py")) == ["optdsl_1", "optdsl_2"]
+
+
+def test_the_command_solves_a_tiny_model_without_the_compiler(tmp_path):
+    (tmp_path / "tiny.opt").write_text(
+        "data b = [3, -0.5]\nvar x[2]\nminimize 0.5*sumsq(eye(2)@x - b) + l1(x)"
+    )
+    script = """
+import sys
+from optdsl.cli import commands, main
+commands._INTERPRETED_SECONDS = 600
+main(["solve", "tiny.opt", "--json", "--solver", "cd"])
+assert "numba" not in sys.modules
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, check=True)
+    assert json.loads(done.stdout)["variables"]["x"] == [2, 0]

@@ -15,6 +15,7 @@ import numpy as np
 from optdsl.cli import predicting
 from optdsl.cli.arguments import SOLVED, UNSOLVED
 from optdsl.cli.bindings import gather, split_data
+from optdsl.codegen.interpreting import interpreting
 from optdsl.data import write_atomically
 from optdsl.errors import ModelError, did_you_mean
 from optdsl.language import build_model, inputs, read_model
@@ -26,6 +27,8 @@ from optdsl.workflow.saving import check_content, check_destination, load_result
 Show = Callable[[str], None]
 
 _ROWS_SHOWN = 30
+_SMALL = 150_000  # entries in a model's largest array
+_INTERPRETED_SECONDS = 0.6  # about what loading Numba and one cached module takes
 
 
 def solve(arguments: Namespace, show: Show) -> int:
@@ -33,7 +36,8 @@ def solve(arguments: Namespace, show: Show) -> int:
     problem = _problem(arguments)
     if arguments.out is not None:
         check_content(arguments.out, problem.model)
-    result = problem.solve(start=start, checkpoint=arguments.checkpoint, **_solver_keywords(arguments))
+    with interpreting(_INTERPRETED_SECONDS if problem.model.largest_size <= _SMALL else 0):
+        result = problem.solve(start=start, checkpoint=arguments.checkpoint, **_solver_keywords(arguments))
     show(result_json(result) if arguments.json else str(result))
     if arguments.out is not None:
         save(result, arguments.out)

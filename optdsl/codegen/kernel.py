@@ -10,6 +10,7 @@ from functools import cached_property, update_wrapper
 from typing import Any, TypeVar, cast
 
 from optdsl.codegen import cache
+from optdsl.codegen.interpreting import interpreted, is_interpreting
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -76,6 +77,7 @@ class Program:
     """Kernels to call from Python, with their slots filled: one generated module."""
 
     _made: dict[Any, Program] = {}
+    is_plain = False  # it means the same as plain Python, so `interpreting` may apply
 
     def __init__(self, entry_points: tuple[Kernel, ...], bindings: Mapping[Kernel, Kernel | Source]) -> None:
         self._entry_points, self._bindings = entry_points, bindings
@@ -99,4 +101,6 @@ class Program:
         return cache.load(self.source)
 
     def __getitem__(self, entry_point: Function) -> Function:
+        if self.is_plain and is_interpreting():
+            return cast(Function, interpreted(self.source)[entry_point.__name__])
         return cast(Function, getattr(self._module, entry_point.__name__))

@@ -343,6 +343,7 @@ def all_slopes(model: Array, slopes: Array) -> None:
 
 def program(penalty: Separable, storage: str) -> Program:
     groups = {update_group: group_update if penalty.group_costs else no_groups}
-    return Program.of(
-        [sweep, fill_hessians, add_images, all_slopes], bindings(penalty) | STORAGES[storage] | groups
-    )
+    slots = bindings(penalty) | STORAGES[storage] | groups
+    made = Program.of([sweep, fill_hessians, add_images, all_slopes], slots)
+    made.is_plain = not penalty.group_costs  # their root finders divide by zero, as only NumPy may
+    return made
