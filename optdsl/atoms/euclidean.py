@@ -72,6 +72,7 @@ def euclidean_prox(table: Array, first: int, last: int, point: Array, steps: Arr
 
 
 class Euclidean(Norm):
+    isotropic = True
     group_size, group_prox = euclidean_size, euclidean_prox
 
     @staticmethod

@@ -107,6 +107,7 @@ class Norm(Atom):
     """A norm of each of some groups of entries. Methods take values in the order of the groups' members."""
 
     nonnegative = even = takes_complex = True
+    isotropic = False  # a rotation within a group leaves it unchanged, so its prox only shortens the group
 
     @classmethod
     def gives_complex(cls, args: Any) -> bool:

@@ -19,7 +19,6 @@ from optdsl.analysis import Composite, Point, Separable
 from optdsl.analysis.fusion import Fused, edges_of, into_ball, pixel_step
 from optdsl.analysis.picture import Edges
 from optdsl.arrays import Array, compact, is_scalar, norm
-from optdsl.atoms.euclidean import Euclidean
 from optdsl.certificates import GapCertifier
 from optdsl.codegen import Program, vector_kernel
 from optdsl.operators.spectra import ENTRIES, gram_spectrum
@@ -143,7 +142,7 @@ def _weights_of_moduli(penalty: Separable) -> Array:
     if len(penalty.group_costs) != 1 or penalty.entry_costs or penalty.is_bounded:
         return None
     (cost,) = penalty.group_costs
-    if cost.norm is not Euclidean or not cost.groups.are_pairs or not is_scalar(compact(penalty.ridge)):
+    if not (cost.norm.isotropic and cost.groups.are_pairs and is_scalar(compact(penalty.ridge))):
         return None
     first, second = cost.groups.members[::2], cost.groups.members[1::2]
     if penalty.size % 2 or np.any((first & 1) | (second - first - 1)) or np.any(np.diff(cost.scale)[::2]):
