@@ -1,4 +1,4 @@
-"""Preconditioned conjugate gradients for Newton's equations, where the matrix may be indefinite."""
+"""Conjugate gradients: to a tolerance on a definite matrix, or step by step on one that may not be."""
 
 from __future__ import annotations
 
@@ -16,6 +16,17 @@ class Iterate(NamedTuple):
     step: Array
     remaining: float  # the residual's squared size in the preconditioner's norm, as a share of the first
     is_convex: bool = True
+
+
+def solve_definite(
+    product: Map, right: Array, tol: float, most: int | None = None, precondition: Map | None = None
+) -> Array:
+    """The solution of product(x) = right, to `tol` in the residual or as far as `most` products get."""
+    from scipy.sparse.linalg import LinearOperator, cg
+
+    shape = (len(right), len(right))
+    near = None if precondition is None else LinearOperator(shape, precondition, dtype=float)
+    return cg(LinearOperator(shape, product, dtype=float), right, rtol=tol, maxiter=most, M=near)[0]
 
 
 def conjugate_gradients(product: Map, precondition: Map, pull: Array) -> Iterator[Iterate]:

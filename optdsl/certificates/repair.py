@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optdsl.analysis import Curvatures
+from optdsl.analysis.conjugate_gradients import solve_definite
 from optdsl.analysis.hessian import Factorization, hessian
 from optdsl.arrays import Array, norm, spread
 from optdsl.operators import Operator
@@ -72,8 +73,6 @@ def solve_semidefinite(
 def _conjugate_gradients(
     design: Operator, index: Array, curvatures: Curvatures, pull: Array
 ) -> tuple[Array, bool]:
-    from scipy.sparse.linalg import LinearOperator, cg
-
     squares = design.column_squares(spread(curvatures.rough_diagonal(), design.shape[0]))[index]
     units, full = 1 / np.sqrt(np.where(squares > 0, squares, 1)), np.zeros(design.shape[1])
 
@@ -81,9 +80,8 @@ def _conjugate_gradients(
         full[index] = units * vector
         return units * design.adjoint(curvatures.apply(design.apply(full)))[index]
 
-    system = LinearOperator((len(index),) * 2, product, dtype=float)
     is_whole = len(index) == len(full) and not curvatures.coupled
     spectrum = gram_spectrum(design, curvatures.diagonal) if is_whole else None
-    near = spectrum and LinearOperator(system.shape, lambda r: spectrum.solve(r / units) / units, dtype=float)
-    solution, _ = cg(system, units * pull, rtol=1e-5, maxiter=500, M=near)
+    near = (lambda r: spectrum.solve(r / units) / units) if spectrum else None
+    solution = solve_definite(product, units * pull, 1e-5, 500, near)
     return units * np.nan_to_num(solution, posinf=0, neginf=0), False

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from optdsl.analysis import Composite, Point
+from optdsl.analysis.conjugate_gradients import solve_definite
 from optdsl.arrays import Array
 from optdsl.certificates import GapCertifier
 from optdsl.operators.spectra import ENTRIES, gram_spectrum
@@ -40,8 +41,6 @@ class Filtering(Solver):
         self.seconds = steps * 3 * self.product_seconds() + OVERHEAD
 
     def steps(self, x: Array) -> Iterator[Step]:
-        from scipy.sparse.linalg import LinearOperator, cg
-
         smooth, penalty, spectrum = self.composite.smooth, self.composite.penalty, self.spectrum
         certifier, point = GapCertifier(self.composite, self.request.tol), Point(smooth, x)
         yield Step(0, x, certifier.glance(point))
@@ -49,13 +48,12 @@ class Filtering(Solver):
         def product(v: Array) -> Array:
             return smooth.design.adjoint(self.curvatures.apply(smooth.design.apply(v))) + penalty.ridge * v
 
-        hessian, near = (LinearOperator((len(x),) * 2, f, dtype=float) for f in (product, spectrum.solve))
         for iteration in range(1, self.max_iter):
             pull = -point.gradient - penalty.entry_slopes(point.x)[0]
             step = (
                 spectrum.solve(pull)
                 if spectrum.exact
-                else cg(hessian, pull, rtol=1e-8, maxiter=_STEPS, M=near)[0]
+                else solve_definite(product, pull, 1e-8, _STEPS, spectrum.solve)
             )
             point = Point(smooth, point.x + np.nan_to_num(step))
             yield Step(iteration, point.x, certifier.check(point, final=True))

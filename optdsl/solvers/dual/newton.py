@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterator
 import numpy as np
 
 from optdsl.analysis import Curvatures
+from optdsl.analysis.conjugate_gradients import solve_definite
 from optdsl.analysis.hessian import Factorization, hessian
 from optdsl.analysis.row_dual import BEND, CENTRE, HIGH, KINK, LOW
 from optdsl.arrays import Array, norm, spread
@@ -123,10 +124,7 @@ def _solve(rows: Operator, give: Array, inverse: Array, right: Array) -> Array:
     if not height:
         return inverse * right
     if min(height, width) > 1.5 * _LARGEST_ORDER:
-        from scipy.sparse.linalg import LinearOperator, cg
-
-        whole = LinearOperator((width, width), lambda z: z / inverse + rows.adjoint(rows.apply(z) / give))
-        return cg(whole, right, rtol=1e-3, maxiter=200)[0]
+        return solve_definite(lambda z: z / inverse + rows.adjoint(rows.apply(z) / give), right, 1e-3, 200)
     if width <= height:
         matrix = hessian(rows, None, Curvatures(1 / give, []))
         matrix.flat[:: width + 1] += 1 / inverse
