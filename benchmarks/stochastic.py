@@ -129,6 +129,7 @@ def passes(problem, count, threads, scheme=None, kind=Fused):
 
     def run():
         engine.load(x)
+        engine.calibrate()
         for done in range(count):
             list(engine.sweep(lambda fraction, done=done: rate * (1 - (done + fraction) / count)))
 

@@ -181,7 +181,7 @@ class Fused(Engine):
 
     def calibrate(self) -> None:
         self._sense(list(self.variables))
-        self._is_calibrated = True
+        self._is_calibrated, self._sweeps = True, 0
 
     def _sense(self, variables: list[Variable]) -> None:
         """Unknowns that more rows touch than most take shorter steps, as they would under AdaGrad."""
