@@ -17,7 +17,7 @@ from optdsl.codegen import Program
 from optdsl.solvers.base import OVERHEAD, SPARSE_RATE, STREAM_RATE, Refusal, Request, Solver, Step
 from optdsl.solvers.budget_prox import Prox
 from optdsl.solvers.dual import kernels
-from optdsl.solvers.dual.newton import Newton, newton_seconds
+from optdsl.solvers.dual.finishing import Newton, newton_seconds
 from optdsl.solvers.dual.sweeps import Sweeper
 
 _MOST_FREE = 32
