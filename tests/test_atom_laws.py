@@ -1,4 +1,4 @@
-"""Laws that every atom obeys. A new atom is found here by its kind, and needs no test of its own for these."""
+"""Laws that every atom obeys. A new atom is found by its kind, and needs no test of its own for these."""
 
 from dataclasses import MISSING, fields
 

@@ -15,7 +15,7 @@ from optdsl.codegen import kernel
 
 @kernel
 def fuse(t: Array, steps: Array, falls: Array, rises: Array, out: Array, work: Array) -> None:
-    """Minimise Σ (z - t)² / (2 steps), where link k costs falls[k] a unit that z falls and rises[k] that it rises.
+    """Minimise Σ (z - t)² / (2 steps), where link k costs falls[k] a unit of fall and rises[k] of rise.
 
     The least cost of the entries so far has a piecewise linear derivative in the last one. Its knots are kept
     in a queue with two ends, each with the change of slope and of intercept there.

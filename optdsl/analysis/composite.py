@@ -63,7 +63,7 @@ class Composite:
         self._find_conflict()
 
     def _smoothed(self, term: Term) -> Term:
-        """A function of a matrix that is made from plain unknowns counts by its derivatives, if it has them."""
+        """A function of a matrix made from plain unknowns counts by its derivatives, if it has them."""
         if not isinstance(term.atom, OfSymmetric) or any(v.symmetric for v in term.argument.blocks):
             return term
         return replace(term, atom=twin) if (twin := term.atom.smoothed()) else term

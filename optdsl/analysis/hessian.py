@@ -18,7 +18,7 @@ SHIFTS = (0.0, 1e-13, 1e-11, 1e-9, 1e-6, 1e-3, 1.0, 1e3)
 def hessian(
     design: Operator, index: Array | None, curvatures: Curvatures, keep_sparse: bool = False
 ) -> Array:
-    """SᵀHS, for the columns S of `design` at `index` (None for all). A tall S is read a few rows at a time."""
+    """SᵀHS, for the columns S of `design` at `index` (None for all). A tall S is read in bands of rows."""
     width = design.shape[1] if index is None else len(index)
 
     def columns(operator: Operator) -> Matrix:

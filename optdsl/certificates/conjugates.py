@@ -1,4 +1,4 @@
-"""Fenchel-Young gaps, f(x) + f*(v) - v @ x, of the smooth and the separable part. They add up to a duality gap."""
+"""Fenchel-Young gaps, f(x) + f*(v) - v @ x, of the smooth and the separable part. They sum to the gap."""
 
 from __future__ import annotations
 
@@ -100,7 +100,10 @@ class PenaltyDual:
             low, high = self._idle_pulls
             index = np.flatnonzero((x != 0) | (v < low) | (v > high))
             if 2 * len(index) < len(x):
-                fit, excess = PenaltyDual(self.penalty.restricted(index))._fit(x[index], v[index], at_most), 0 * x
+                fit, excess = (
+                    PenaltyDual(self.penalty.restricted(index))._fit(x[index], v[index], at_most),
+                    0 * x,
+                )
                 excess[index] = fit.excess
                 return fit._replace(excess=excess)
         return self._fit(x, v, at_most)

@@ -245,9 +245,7 @@ def stays_inside(point: Point, move: Array) -> bool:
     """A minimiser exists if the dual point keeps clear of slopes that the losses only approach."""
     for loss, slope in zip(point.smooth.losses, point.slopes, strict=True):
         if loss.is_coupled and loss.atom.offers("stays_inside"):
-            if not loss.atom.stays_inside(
-                loss.argument(point.u), loss.scale * move[loss.rows]
-            ):
+            if not loss.atom.stays_inside(loss.argument(point.u), loss.scale * move[loss.rows]):
                 return False
         elif loss.atom.strictly_convex:
             change = loss.bent(point.u, move)

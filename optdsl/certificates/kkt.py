@@ -160,7 +160,7 @@ class ResidualCertifier:
         return float(total)
 
     def _ceiling(self, point: Array) -> float:
-        """The objective's unit is only a guess, so its value towards the origin limits what passes for zero."""
+        """The objective's unit is a guess, so its value towards the origin limits what passes for zero."""
         for share in (0.0, 0.5, 0.9, 0.99):
             if math.isfinite(value := self.glance(share * point).objective):
                 return 1e3 * abs(value - self.form.objective.constant) or math.inf

@@ -50,7 +50,8 @@ class Support:
     def absorb(self, x: Array, excess: Array) -> tuple[Array, float, float]:
         """Let each whole take up the pull that no entry's own cost can.
 
-        Returns what none could take, the scale at which the rest is feasible, and its share of push @ x - offset.
+        Returns what none could take, the scale that makes the rest feasible, and its share of
+        push @ x - offset.
         """
         left, ratio, taken = np.zeros(len(x)), 1.0, 0.0
         for whole in self.wholes:
@@ -64,7 +65,7 @@ class Support:
 
 
 def _dual_size(whole: Whole, pull: Array) -> float:
-    """From the atom, or else from its prox: s is within the dual ball if the prox of s is zero (Dinkelbach)."""
+    """From the atom, or else from its prox: s is in the dual ball if the prox of s is zero (Dinkelbach)."""
     atom, pull = whole.atom, pull.reshape(whole.shape) / whole.weight
     if atom.offers("dual_size"):
         return atom.dual_size(pull)

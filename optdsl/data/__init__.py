@@ -8,4 +8,13 @@ from optdsl.data.sharded import Sharded
 from optdsl.data.table import Table
 from optdsl.data.writing import write_atomically
 
-__all__ = ["IMAGE_SUFFIXES", "Labelled", "Sharded", "Table", "as_data", "read", "write_atomically", "write_image"]
+__all__ = [
+    "IMAGE_SUFFIXES",
+    "Labelled",
+    "Sharded",
+    "Table",
+    "as_data",
+    "read",
+    "write_atomically",
+    "write_image",
+]

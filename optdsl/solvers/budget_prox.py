@@ -94,7 +94,7 @@ def prox_within_budgets(
 
 
 class Prox:
-    """The prox in a diagonal metric. It leaves out the penalty's linear term, which belongs in the gradient."""
+    """The prox in a diagonal metric. It omits the penalty's linear term, which belongs in the gradient."""
 
     def __init__(self, composite: Composite, wholes: Sequence[Whole] = ()) -> None:
         self.wholes, self.push = wholes, np.zeros(composite.layout.size if wholes else 0)

@@ -1,7 +1,7 @@
 """The method of multipliers: a few linear constraints around a solver that takes the rest of the model.
 
-Each round adds  stiffness/2 * (the distance of Ex + multipliers/stiffness from its bounds)²  to the objective,
-solves that roughly from the last point, and updates the multipliers (Rockafellar, 1976).
+Each round adds  stiffness/2 * (the distance of Ex + multipliers/stiffness from its bounds)²  to the
+objective, solves that roughly from the last point, and updates the multipliers (Rockafellar, 1976).
 """
 
 from __future__ import annotations
@@ -162,7 +162,7 @@ class Multipliers(Solver):
     def _on_face(self, point: Point, composite: Composite, multipliers: Array) -> tuple[Point, Array] | None:
         """Newton's step for x and the multipliers together, with the zeros and the active rows held.
 
-        Once those are right it ends the solve, and meets the constraints exactly. None if they are plainly not.
+        Once those are right it ends the solve, and meets the constraints exactly. None if they are not.
         """
         smooth, face = composite.smooth, Face(composite.penalty, point.x)
         chosen, active = np.flatnonzero(face.movable), self.is_equality | (multipliers > 0)

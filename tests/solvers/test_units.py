@@ -40,6 +40,8 @@ def test_an_optimum_of_exactly_zero_is_certified(solver, constraint):
     if solver == "cd" and "l1" in constraint:
         solver = "auto"
     A = data("wide").A
-    result = od.parse(f"minimize sumsq(A@x - b) subject to {constraint}", A=A, b=A[:, :3].sum(axis=1)).solve(solver)
+    result = od.parse(f"minimize sumsq(A@x - b) subject to {constraint}", A=A, b=A[:, :3].sum(axis=1)).solve(
+        solver
+    )
     assert result.status == "optimal"
     assert result.objective < 1e-18
