@@ -74,12 +74,12 @@ def rounds(arguments):
     """Every round counts: those of the analysis and of the certificate too."""
     import dask.array as da
 
-    data = draw(arguments.rows or 32_000, arguments.columns or 50, 1)
+    data = draw(arguments.rows or 25_600, arguments.columns or 30, 1)
     order, counts = np.argsort(data["y"], kind="stable"), (2, 4, 8, 16, 32, 64)
     print(f"{'shards':32}", *(f"{count:5}" for count in counts))
     for model in [arguments.model] if arguments.model else MODELS:
         for solver, is_sorted in (("consensus", 0), ("consensus", 1), ("fista", 0), ("newton-cg", 0)):
-            if (model, solver) == ("svm", "fista"):
+            if (model, solver) == ("svm", "fista") or arguments.solver not in (None, solver):
                 continue
             found = []
             for count in counts:
@@ -119,12 +119,13 @@ def memory(arguments):
 
 def workers(arguments):
     """Each time is of a whole solve, with the reading of the files, after one that warms the workers."""
-    write_shards(arguments.folder, arguments.rows or 400_000, arguments.columns or 300, 8)
+    write_shards(arguments.folder, arguments.rows or 240_000, arguments.columns or 300, 8)
     problem, times = on_files(arguments.model or "logistic", arguments.folder), []
+    solver = arguments.solver or "consensus"
     for count in (1, 2):
         with cluster_of(count) as client:
-            problem.solve(arguments.solver, cluster=client, max_iter=0)
-            result, seconds, count_of_rounds = solved(problem, arguments.solver, client)
+            problem.solve(solver, cluster=client, max_iter=0)
+            result, seconds, count_of_rounds = solved(problem, solver, client)
         times.append(seconds)
         print(f"{count} workers: {result.solver}, {count_of_rounds} rounds, {seconds:.2f} s", flush=True)
     print(f"ratio {times[0] / times[1]:.2f}")
@@ -136,7 +137,7 @@ def rival(arguments):
     from dask_glm.algorithms import admm
     from dask_glm.regularizers import L1
 
-    data = draw(arguments.rows or 200_000, arguments.columns or 100, 1)
+    data = draw(arguments.rows or 100_000, arguments.columns or 100, 1)
     text, rows = f"data A[m, n]\nvar x[n]\n{MODELS['logistic']}", len(data["y"])
     best, tau = od.parse(text, **data).solve(tol=1e-10).objective, 0.002 * rows
 
@@ -186,12 +187,12 @@ if __name__ == "__main__":
     )
     parser.add_argument("benchmark", choices=["rounds", "memory", "workers", "rival"])
     parser.add_argument("--model", choices=MODELS)
-    parser.add_argument("--solver", default="consensus", help="for workers")
+    parser.add_argument("--solver", help="for rounds and workers")
     parser.add_argument("--rows", type=int)
     parser.add_argument("--columns", type=int)
     parser.add_argument("--limit", type=int, default=768, help="for memory, in MiB")
     parser.add_argument(
-        "--rho", type=float, nargs="+", default=[1, 100, 1000], help="dask-glm's; its default is 1"
+        "--rho", type=float, nargs="+", default=[1, 300, 1000], help="dask-glm's; its default is 1"
     )
     parser.add_argument("--patience", type=float, default=20, help="seconds for each run of dask-glm")
     parser.add_argument("--folder", help="keeps the shards for a later run of the same benchmark and sizes")

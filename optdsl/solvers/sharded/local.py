@@ -17,7 +17,7 @@ Solve = Callable[[Array], Array]
 
 MOST_FACTORED = 2000
 _NEWTON_STEPS = 30
-_INEXACT_STEPS = 4  # by conjugate gradients; the next round goes on from them
+_INEXACT_STEPS = 10  # by conjugate gradients; the next round goes on from them
 
 
 def pick_method(rows: int, columns: int, cost: float) -> str:
