@@ -58,8 +58,8 @@ class StochasticGradient(Solver):
         objective = composite.form.objective
         self.is_convex = objective.is_convex
         if request.solver == "auto" and self.is_convex and not request.options:
-            losses = [term.argument for term in objective.terms if term not in composite.folded]
-            if sum(part.size for part in (*losses, *(f.expression for f in objective.formulas))) < _FEW_ROWS:
+            sizes = [term.argument.size for term in objective.terms if term not in composite.folded]
+            if sum(sizes) + sum(formula.expression.size for formula in objective.formulas) < _FEW_ROWS:
                 raise Refusal("sampling cannot pay on so few rows, though it may be asked for")
         try:
             self.rows = Rows(composite)
