@@ -58,7 +58,7 @@ class Problem:
         """What `solve` would do with the same arguments, and why."""
         request = make_request(solver, **settings)
         with placed(self.model, request, cluster):
-            return make_plan(analyse(self.model, Values(seed=request.seed)), request, ask_all=True)
+            return make_plan(self._composite(request), request, ask_all=True)
 
     def solve(
         self,
@@ -84,9 +84,12 @@ class Problem:
         if is_plain and (result := self._solve_again(start, request, started)):
             return result
         with placed(self.model, request, cluster), thread_limit(self.model, request):
-            plan = make_plan(analyse(self.model, Values(seed=request.seed)), request)
+            plan = make_plan(self._composite(request), request)
             driver = Driver if checkpoint is None else partial(CheckpointedDriver, checkpoint)
             return run(plan, start, driver(request, started, callback, progress))
+
+    def _composite(self, request: Request) -> Composite:
+        return analyse(self.model, Values(seed=request.seed), centres=not has_shards(self.model, request))
 
     def _solve_again(self, start: Any, request: Request, started: float) -> Result | None:
         """The resolver is taken out while in use, so that no two threads share it."""

@@ -12,6 +12,7 @@ import numpy as np
 
 from optdsl import memory, sessions, threads
 from optdsl.analysis import Composite, NormalForm
+from optdsl.analysis.centring import centred, shifted
 from optdsl.analysis.sampling import sampled_if_large
 from optdsl.arrays import Array
 from optdsl.atoms.spectra import OfSingularValues
@@ -71,12 +72,16 @@ def make_request(
     return Request(solver, options=options or {}, **defaults)
 
 
-def analyse(model: Model, values: Values, rewrite: Rewriter | None = None) -> Composite:
+def analyse(
+    model: Model, values: Values, rewrite: Rewriter | None = None, centres: bool = False
+) -> Composite:
+    """With `centres`, x may differ from the user's unknowns in a way that `run` undoes."""
     with np.errstate(all="ignore"):
         if model.is_sharded:
             return analyse_shards(model, values, rewrite)
         _require_room(sum(variable.size for variable in model.variables), unless_factored=model)
-        form = sampled_if_large(NormalForm(model, values, rewrite))
+        form = NormalForm(model, values, rewrite)
+        form = sampled_if_large(centred(form) if centres and not sessions.is_remote() else form)
         _require_room(form.layout.size)
         return Composite(form)
 
@@ -114,7 +119,7 @@ def run(plan: Plan, start: Any, driver: Driver) -> Result:
     """Carry out a plan."""
     composite, form = plan.composite, plan.composite.form
     is_sampled = isinstance(start, str) and start == "sample"
-    x = starting_point(form, None if is_sampled else start)
+    x = shifted(form, starting_point(form, None if is_sampled else start), 1)
     if is_sampled and not composite.conflict:
         x = from_growing_sample(composite, plan.request.seed, x)
     if composite.conflict:
@@ -122,7 +127,9 @@ def run(plan: Plan, start: Any, driver: Driver) -> Result:
     else:
         status, x, verdict = driver.run(plan.relay, x), driver.x, driver.verdict
     seconds = time.perf_counter() - driver.started
-    outcome = Outcome(status, x, verdict, driver.iterations, seconds, driver.history, driver.notes)
+    outcome = Outcome(
+        status, shifted(form, x, -1), verdict, driver.iterations, seconds, driver.history, driver.notes
+    )
     request = plan.request if composite.conflict else driver.solver.request  # it may have a tol of its own
     return result_of(form, form.values, request, plan.solver, outcome)
 

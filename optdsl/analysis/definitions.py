@@ -54,9 +54,8 @@ def without(form: NormalForm, definitions: list[Definition]) -> NormalForm:
     model, used = form.model, {definition.condition.origin for definition in definitions}
     constraints = tuple(constraint for constraint in model.constraints if constraint not in used)
     kept = {v.name: v for v in model.variables if id(v) not in meanings}
-    return NormalForm(
-        Model(_replaced(model.objective, meanings), model.maximize, constraints, kept), form.values
-    )
+    reduced = Model(_replaced(model.objective, meanings), model.maximize, constraints, kept)
+    return NormalForm(reduced, form.values, form.rewrite)
 
 
 def _replaced(root: Expression, meanings: dict[int, Expression]) -> Expression:

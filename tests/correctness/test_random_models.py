@@ -68,7 +68,9 @@ def test_slope_leaves_exact_zeros(solver, limit):
 
 
 def test_a_small_entry_that_is_real_is_kept():
-    result = od.parse("var x[2]\nminimize sumsq(x - [1, 1e-7]) subject to diff(x) <= 5").solve("interior-point")
+    result = od.parse("var x[2]\nminimize sumsq(x - [1, 1e-7]) subject to diff(x) <= 5").solve(
+        "interior-point"
+    )
     assert result["x"] == pytest.approx([1, 1e-7], rel=1e-3, abs=0)
 
 
