@@ -15,12 +15,28 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 _lock = threading.Lock()
 _holders = 0
 _original: dict[Any, int] = {}
 _allowed: ContextVar[int] = ContextVar("threads", default=1)
+
+
+if TYPE_CHECKING or sys.version_info >= (3, 12):
+    from functools import cached_property as cached_property
+else:
+
+    class cached_property:
+        """Python 3.11's has one lock for all instances, on which threads queue, or wait for ever."""
+
+        def __init__(self, method: Callable[[Any], Any]) -> None:
+            self.method, self.__doc__ = method, method.__doc__
+
+        def __get__(self, instance: Any, owner: Any = None) -> Any:
+            if instance is None:
+                return self
+            return vars(instance).setdefault(self.method.__name__, self.method(instance))
 
 
 def available() -> int:

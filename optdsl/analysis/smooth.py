@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable
 from copy import copy
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ from optdsl.atoms import Coupled, Elementwise
 from optdsl.errors import DataError
 from optdsl.operators import Operator, Selection
 from optdsl.operators.deflated import Deflated
+from optdsl.threads import cached_property
 
 
 @dataclass(eq=False)

@@ -6,13 +6,12 @@ in any units, and for any operator.
 
 from __future__ import annotations
 
-from functools import cached_property
-
 import numpy as np
 
 from optdsl.analysis import Point, Separable
 from optdsl.arrays import EPSILON, Array, norm, spread
 from optdsl.operators import Operator
+from optdsl.threads import cached_property
 
 _PROBES = 4
 _MARGIN = 32 * EPSILON

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from optdsl.certificates.gap import GapCertifier, Trial, stays_inside
 from optdsl.certificates.repair import solve_semidefinite
 from optdsl.certificates.rounding import Rounding
 from optdsl.certificates.verdict import NONE, RESIDUALS
+from optdsl.threads import cached_property
 
 _MOST_REPAIRED = 2000  # entries whose Hessian the shards send for a proof
 

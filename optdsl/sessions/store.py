@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from optdsl import memory
 from optdsl.errors import ModelError
+from optdsl.threads import cached_property
 
 _KEPT_SHARE = 0.4  # of the free memory. The rest is for the shard in hand, and for products with it.
 _NUMBA_BYTES = 2**28  # of address space, which the first prox will map

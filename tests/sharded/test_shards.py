@@ -124,6 +124,14 @@ def test_an_exact_fit_is_certified(tmp_path):
     np.testing.assert_allclose(result["x"], 1)
 
 
+def test_threads_can_judge_rounding():
+    """These shards are large enough for threads, and an exact fit asks each for its rounding errors."""
+    A = np.random.default_rng(0).standard_normal((20_000, 8))
+    result = od.parse("minimize sumsq(A@x - b)", A=A, b=A.sum(axis=1)).solve("consensus", threads=2)
+    assert result.status == "optimal"
+    np.testing.assert_allclose(result["x"], 1)
+
+
 def test_faults_name_their_place(tmp_path, pattern):
     with pytest.raises(od.DataError, match=r"no file matches .*none-\*"):
         sharded(MODELS["lasso"], tmp_path / "none-*.npz")
