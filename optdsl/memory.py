@@ -1,14 +1,22 @@
-"""Whether a plan's arrays can fit, asked before they are made."""
+"""Whether a plan's arrays can fit, asked before they are made; and scratch space."""
 
 from __future__ import annotations
 
 import math
 import os
+import weakref
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 REMEDY = "check the sizes; a larger model needs a larger machine"
 _ALWAYS_FITS = 2**28  # bytes
+
+_LARGEST_SPARE = 2**26  # bytes
+
+_spare: deque[np.ndarray] = deque(maxlen=1)
 
 
 def capacity() -> float:
@@ -29,3 +37,20 @@ def shortfall(needed: float) -> str | None:
     if needed <= _ALWAYS_FITS or needed <= (there := capacity()):
         return None
     return f"would need about {needed / 1e9:,.1f} GB of memory, and there are {there / 1e9:,.1f} GB"
+
+
+def scratch(size: int) -> np.ndarray:
+    """`size` bytes of no particular value. One block is kept for reuse once its last view has gone.
+
+    The allocator hands large blocks straight back to the system, and on a virtual machine faulting them in
+    again can take longer than the solve.
+    """
+    block = None
+    with suppress(IndexError):
+        block = _spare.pop()
+    if block is None or len(block) < size:
+        block = np.empty(size, np.uint8)
+    lent = np.frombuffer(block.data, np.uint8, size)  # through the buffer, so that views keep `lent` alive
+    if len(block) <= _LARGEST_SPARE:
+        weakref.finalize(lent, _spare.append, block)
+    return lent

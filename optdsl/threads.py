@@ -1,18 +1,19 @@
 """The threads of a solve: plain ones for compiled loops, and limits on the BLAS pools.
 
 NumPy and SciPy each bring a pool, and the idle one's spinning threads slow the busy one, so SciPy's
-gets one thread. On small arrays threads only cost, so both do. Those limits are process-wide: the first
-of several solves at once sets them, and the last to end restores them.
+gets one thread. On small arrays threads only cost, so both do. Those limits are process-wide: each
+of several solves at once may lower them, and the last to end restores them.
 """
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ _lock = threading.Lock()
 _holders = 0
 _original: dict[Any, int] = {}
 _allowed: ContextVar[int] = ContextVar("threads", default=1)
+_blas_is_single: ContextVar[bool] = ContextVar("single BLAS", default=False)
 
 
 if TYPE_CHECKING or sys.version_info >= (3, 12):
@@ -51,8 +53,12 @@ def shares(count: int, work: float = float("inf"), least: float = 1.0) -> list[t
 
 def in_parallel(task: Callable[..., Any], arguments: list[Any]) -> list[Any]:
     """[task(*each) for each in arguments], all at once. It pays for kernels, which release the GIL."""
-    others = [_workers(os.getpid()).submit(task, *each) for each in arguments[1:]]
-    token = _allowed.set(1 if others else _allowed.get())  # a task does not split again
+    if len(arguments) == 1:
+        return [task(*arguments[0])]
+    pool, members = _workers(os.getpid())
+    _steer_away(members)
+    others = [pool.submit(task, *each) for each in arguments[1:]]
+    token = _allowed.set(1)  # a task does not split again
     try:
         return [task(*arguments[0]), *(other.result() for other in others)]
     finally:
@@ -61,9 +67,23 @@ def in_parallel(task: Callable[..., Any], arguments: list[Any]) -> list[Any]:
 
 
 @cache
-def _workers(process: int) -> ThreadPoolExecutor:
-    """By process, since a fork leaves the threads behind. They start only as they are needed."""
-    return ThreadPoolExecutor(max_workers=256, thread_name_prefix="optdsl")
+def _workers(process: int) -> tuple[ThreadPoolExecutor, list[int]]:
+    """The pool and its threads' ids. By process, since a fork leaves the threads behind."""
+    members: list[int] = []
+    return ThreadPoolExecutor(256, "optdsl", lambda: members.append(threading.get_native_id())), members
+
+
+def _steer_away(members: list[int]) -> None:
+    """Linux often wakes a thread on its waker's core, where the two take turns for the whole of a short task."""
+    if sys.platform == "linux" and (elsewhere := os.sched_getaffinity(0) - {_libc().sched_getcpu()}):
+        with suppress(OSError):
+            for member in members:
+                os.sched_setaffinity(member, elsewhere)
+
+
+@cache
+def _libc() -> ctypes.PyDLL:
+    return ctypes.PyDLL(None)
 
 
 @cache
@@ -78,20 +98,30 @@ def limited(count: int, blas: int | None = None) -> Iterator[None]:
     """At most `count` threads, and never more than the host program allows. BLAS may get fewer."""
     global _holders
     with _lock:
-        if not _holders:
-            for pool in _pools("scipy.linalg" in sys.modules):
-                is_scipys = "scipy" in os.path.basename(os.path.dirname(pool.filepath))
-                if (wanted := 1 if is_scipys else blas or count) < (current := pool.num_threads):
-                    _original[pool] = current
-                    pool.set_num_threads(wanted)
+        for pool in _pools("scipy.linalg" in sys.modules):
+            is_scipys = "scipy" in os.path.basename(os.path.dirname(pool.filepath))
+            if (wanted := 1 if is_scipys else blas or count) < (current := pool.num_threads):
+                _original.setdefault(pool, current)
+                pool.set_num_threads(wanted)
         _holders += 1
-    token = _allowed.set(count)
+    token, blas_token = _allowed.set(count), _blas_is_single.set(blas == 1)
     try:
         yield
     finally:
         _allowed.reset(token)
+        _blas_is_single.reset(blas_token)
         with _lock:
             _holders -= 1
             while _original and not _holders:
                 pool, current = _original.popitem()
                 pool.set_num_threads(current)
+
+
+def without_blas_threads() -> AbstractContextManager[None]:
+    """For a solver whose own threads do the work, since BLAS's would spin against them after each call."""
+    return limited(_allowed.get(), blas=1) if _allowed.get() > 1 else nullcontext()
+
+
+def splits_blas() -> bool:
+    """Whether a large product should be shared out here, because BLAS will not do so."""
+    return _blas_is_single.get() and _allowed.get() > 1

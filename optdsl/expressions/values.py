@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import scipy.sparse as sp
 
+from optdsl import threads
 from optdsl.arrays import Array, Shape
 from optdsl.data import Table, as_data
 from optdsl.errors import DataError, ModelError, ShapeError, located
@@ -29,6 +30,8 @@ from optdsl.operators import Matrix, MatrixFree, Operator
 
 if TYPE_CHECKING:
     from optdsl.expressions.function import Function
+
+_THREADED_SCAN = 2**20  # entries
 
 
 class Deferred:
@@ -188,9 +191,11 @@ def _first_nan(value: Any) -> tuple[int, ...] | None:
     entries: Any = value.data if sp.issparse(value) else value
     if not isinstance(entries, np.ndarray | np.generic) or entries.dtype.kind not in "fc":
         return None
-    if entries.flags.forc:  # a sum of squares is NaN only if an entry is, and BLAS finds it at memory speed
-        run: Array = entries.ravel(order="K")
-        suspect = np.isnan(np.vdot(run, run))
+    if entries.flags.forc and entries.size > _THREADED_SCAN:
+        # Not by BLAS, whose threads would go on spinning.
+        entries = entries.ravel(order="K")
+        parts = [("i->", entries[a:b]) for a, b in threads.shares(entries.size)]
+        suspect = np.isnan(threads.in_parallel(np.einsum, parts)).any()
     else:
         suspect = np.isnan(np.min(entries, initial=0))
     if not suspect or not np.isnan(entries).any():

@@ -41,12 +41,32 @@ def product(entries: Array, x: Array, transposed: bool = False) -> Array:
             return (entries.T if transposed else entries) @ x
         return _sparse_product(entries, np.ascontiguousarray(x), transposed)
     matrix = entries.T if transposed else entries
+    if (
+        entries.size >= 12 * _THREAD_SHARE
+        and x.ndim == 1
+        and entries.dtype == x.dtype
+        and threads.splits_blas()
+    ):
+        return _shared_product(matrix, x)
     if entries.dtype.char in "dD" or entries.size < _COMPILED_FROM:
         return matrix @ x
     # NumPy would cast the whole matrix first.
     if x.ndim == 1 and x.dtype == float and _is_compiled(entries):
         return dense_product(matrix, np.ascontiguousarray(x))
     return np.concatenate([matrix[rows] @ x for rows in row_chunks(*matrix.shape)])
+
+
+def _shared_product(matrix: Array, x: Array) -> Array:
+    """Each thread reads its own run of memory."""
+    if is_by_rows(matrix):
+        parts = [(matrix[a:b], x) for a, b in threads.shares(len(matrix))]
+        return np.concatenate(threads.in_parallel(_dot, parts))
+    return sum(threads.in_parallel(_dot, [(matrix[:, a:b], x[a:b]) for a, b in threads.shares(len(x))]))
+
+
+def _dot(matrix: Array, x: Array) -> Array:
+    """np.dot frees the GIL however short the result is, but copies a matrix that is not contiguous."""
+    return np.dot(matrix, x) if matrix.flags.forc else matrix @ x
 
 
 def rows_times(vectors: Array, matrix: Array) -> Array:

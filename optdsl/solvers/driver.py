@@ -6,11 +6,12 @@ import math
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Any
 
 import numpy as np
 
+from optdsl import threads
 from optdsl.arrays import Array
 from optdsl.certificates import Verdict
 from optdsl.solvers.base import Request, Solver, Step
@@ -66,7 +67,8 @@ class Driver:
         request, before = self.request, self.iterations
         limit = before + solver.max_iter if request.max_iter is None else request.max_iter
         idle, objective, error = 0, math.inf, math.inf
-        with closing(solver.steps(self.x)) as steps:  # type: ignore[type-var]
+        own = threads.without_blas_threads() if solver.has_own_threads else nullcontext()
+        with own, closing(solver.steps(self.x)) as steps:  # type: ignore[type-var]
             for step in steps:
                 self.iterations = before + step.iterations
                 if verdict := step.verdict:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from optdsl import threads
+from optdsl import memory, threads
 from optdsl.arrays import Array
 from optdsl.codegen import prefetch, vector_kernel
 from optdsl.operators import Matrix, Operator, storage
@@ -109,7 +109,11 @@ class Sketch(Operator):
     def of(design: Operator) -> Sketch | None:
         """None if the design's entries are beyond single precision."""
         height, width = design.shape
-        lines, units = np.empty((width, -(-height // 4) * 4), np.int16), np.empty(width)
+        padded = -(-height // 4) * 4
+        lines, units = (
+            memory.scratch(2 * width * padded).view(np.int16).reshape(width, padded),
+            np.empty(width),
+        )
         _fill(design, lines, units)
         in_range = (units < 1e-299) | (units > 1e-20) & (units < 1e10)
         return Sketch(lines, units, height) if in_range.all() and units.max() > 1e-20 else None

@@ -75,6 +75,7 @@ class CoordinateDescent(Solver):
         )
         why = "used if many columns come into play" if large else "it pays only on a large dense matrix"
         self.may_sketch = self.choose("sketch", large, why) and dense and not coupled and penalty.is_convex
+        self.has_own_threads = not (shared or coupled)
         self.storage = f"{'dense' if dense else 'sparse'} {'Hessian' if coupled else 'factor'}"
         self.tactics = Tactics(order, extrapolates, exact, np.random.default_rng(request.seed))
         rounds = 6 if smooth.is_quadratic else 10
@@ -204,8 +205,8 @@ class CoordinateDescent(Solver):
         # Blocks that nearly move are taken too, since others' moves may push them over. At first, enough
         # are taken that the sweeps cost about as much as the gradient does.
         height = self.smooth.height or penalty.size
-        least = max(int(min(penalty.size / 10, height / 2) * len(blocks) / penalty.size), 50)
-        count = moving + min(2 * entering + moving // 5 + 10, max(moving, least))
+        least = max(int(min(penalty.size / 15, height / 2) * len(blocks) / penalty.size), 50)
+        count = moving + min(int(1.3 * entering) + moving // 10 + 10, max(moving, least))
         chosen = np.flatnonzero(pressures > -np.inf)
         if count < len(chosen):
             chosen = np.argpartition(-pressures, count)[:count]
@@ -215,7 +216,7 @@ class CoordinateDescent(Solver):
 
     def _reduction(self, gap: float, tol: float, novelty: float) -> float:
         """How far to solve a model: little while the working set or the Hessian is still changing."""
-        useful = min(0.1, max(novelty, 1e-4))
+        useful = min(0.2, max(novelty, 1e-4))
         if not self.smooth.is_quadratic:
             useful = max(useful, min(0.1, math.sqrt(gap)))
         return max(useful, min(0.3 * tol / gap, 0.3)) if gap else useful

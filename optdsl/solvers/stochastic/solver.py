@@ -113,7 +113,7 @@ class StochasticGradient(Solver):
         batch = self.choose(
             "batch", size, reason or "a fused kernel takes one row at the cost of its nonzeros"
         )
-        self.is_fused = batch == 1 and not self.batch_reason()
+        self.has_own_threads = self.is_fused = batch == 1 and not self.batch_reason()
         return batch
 
     def _choose_reduction(self) -> bool:
