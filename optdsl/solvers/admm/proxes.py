@@ -6,12 +6,14 @@ from collections.abc import Callable
 
 import numpy as np
 
+from optdsl.analysis.conjugate_gradients import solve_definite
 from optdsl.analysis.normal_form import Term
 from optdsl.analysis.pieces import domain_of
 from optdsl.analysis.split import ConeRows, EpigraphRows, Split
 from optdsl.analysis.split.form import term_values
 from optdsl.arrays import Array, norm
 from optdsl.atoms import Coupled, Elementwise, Norm
+from optdsl.operators import Operator
 
 _STEPS = 100
 
@@ -103,18 +105,17 @@ class TermProx:
         return z
 
     def _by_newton(self, atom: Coupled, t: Array, step: float) -> Array:
-        from scipy.sparse.linalg import LinearOperator, cg
-
         z = t if self._previous is None else self._previous
         miss = z - t + step * atom.gradient(z)
         for _ in range(_STEPS):
             if not norm(miss) > 1e-12 * (norm(t) + norm(z)):
                 break
             factor, hessian = atom.hessian(z)
-            product = LinearOperator(
-                hessian.shape, lambda v, h=hessian, c=step * factor: v + c * h.apply(v), dtype=float
-            )
-            move = cg(product, -miss, rtol=1e-4)[0]
+
+            def product(v: Array, hessian: Operator = hessian, weight: float = step * factor) -> Array:
+                return v + weight * hessian.apply(v)
+
+            move = solve_definite(product, -miss, 1e-4)
             for _ in range(40):
                 new = z + move - t + step * atom.gradient(z + move)
                 if norm(new) < norm(miss):

@@ -149,7 +149,7 @@ class _State:
                     part[:] = part.max(initial=0)
         self.shares = self._plain_shares = shares * split.units.stiffness
         self.v = self.z = split.entries(x)
-        self.penalties, self.polishes, self._mark = self.shares, False, x
+        self.penalties, self.polishes = self.shares, False
         self.set_penalty(rho)
 
     def set_penalty(self, rho: float) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from optdsl.analysis.conjugate_gradients import solve_definite
 from optdsl.arrays import Array
 from optdsl.solvers.linear.base import Normal
 
@@ -31,11 +32,9 @@ class ConjugateGradients(Normal):
         return product + self.quadratic.apply(x) if self.quadratic else product
 
     def inverse(self, b: Array) -> Array:
-        from scipy.sparse.linalg import LinearOperator, cg
-
-        shape, root = (self.width, self.width), np.sqrt(self.preconditioner)
+        root = np.sqrt(self.preconditioner)
         start = np.zeros(self.width) if self._previous is None else self._previous
-        scaled = LinearOperator(shape, lambda v: self._product(v / root) / root, dtype=float)
-        step, _ = cg(scaled, (b - self._product(start)) / root, rtol=self.accuracy, maxiter=_MOST_STEPS)
+        left = (b - self._product(start)) / root
+        step = solve_definite(lambda v: self._product(v / root) / root, left, self.accuracy, _MOST_STEPS)
         self._previous = start + step / root
         return self._previous

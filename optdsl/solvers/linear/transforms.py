@@ -7,6 +7,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from optdsl.analysis.conjugate_gradients import solve_definite
 from optdsl.arrays import Array
 from optdsl.operators.row_stack import RowStack
 from optdsl.operators.spectra import Spectrum, gram_spectrum
@@ -57,15 +58,9 @@ class Transforms(ConjugateGradients):
         return x
 
     def inverse(self, b: Array) -> Array:
-        from scipy.sparse.linalg import LinearOperator, cg
-
         if self._is_exact:
             return self._preconditioned(b)
         start = np.zeros(self.width) if self._previous is None else self._previous
-        system, near = (
-            LinearOperator((self.width,) * 2, f, dtype=float) for f in (self._product, self._preconditioned)
-        )
-        self._previous = (
-            start + cg(system, b - self._product(start), rtol=self.accuracy, maxiter=200, M=near)[0]
-        )
+        left = b - self._product(start)
+        self._previous = start + solve_definite(self._product, left, self.accuracy, 200, self._preconditioned)
         return self._previous
