@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from optdsl.analysis import Composite, Separable
-from optdsl.arrays import Array, is_scalar
+from optdsl.arrays import Array, compact
 from optdsl.errors import ModelError, ShapeError, did_you_mean
 from optdsl.expressions import Call, Expression, Linear, Model, Parameter, Values, walk
 from optdsl.expressions.arithmetic import Bilinear, Divide
@@ -111,13 +111,13 @@ class Weighting:
     """The penalty at any positive value of a param in which it is affine, from the analyses at two."""
 
     def __init__(self, unit: float, first: Composite, second: Composite) -> None:
-        self.composite, self._unit = first, unit
+        self.composite = first
         self.is_sound = _differ_only_in_weights(first, second)
         if self.is_sound:
             pairs = zip(_weights(first.penalty), _weights(second.penalty), strict=True)
             self._lines = [(2 * a - b, (b - a) / unit) for a, b in pairs]
             by_entry = 3 + len(first.penalty.entry_costs)
-            self._lines[:by_entry] = [(_collapsed(a), _collapsed(b)) for a, b in self._lines[:by_entry]]
+            self._lines[:by_entry] = [(compact(a), compact(b)) for a, b in self._lines[:by_entry]]
             self.is_sound = all(np.all(base >= 0) and np.all(rate >= 0) for base, rate in self._lines[2:])
 
     def penalty(self, value: float) -> Separable:
@@ -149,11 +149,6 @@ _STRUCTURE = (
 def _weights(penalty: Separable) -> list[Array]:
     costs: list[Any] = [*penalty.entry_costs, *penalty.group_costs]
     return [penalty.constant, penalty.linear, penalty.ridge, *(cost.weights for cost in costs)]
-
-
-def _collapsed(entries: Array) -> Array:
-    """Equal entries as one scalar, which spares every later step a pass."""
-    return entries if is_scalar(entries) or np.ptp(entries) else entries[0]
 
 
 def _differ_only_in_weights(first: Composite, second: Composite) -> bool:
