@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from optdsl.analysis.sampling import SampledLayout
+from optdsl.analysis.completion import SampledLayout
 from optdsl.arrays import Array
 from optdsl.certificates import Verdict
 from optdsl.data import write_atomically

@@ -13,7 +13,7 @@ import numpy as np
 from optdsl import memory, sessions, threads
 from optdsl.analysis import Composite, NormalForm
 from optdsl.analysis.centring import centred, shifted
-from optdsl.analysis.sampling import sampled_if_large
+from optdsl.analysis.completion import sampled_if_large
 from optdsl.arrays import Array
 from optdsl.atoms.spectra import OfSingularValues
 from optdsl.certificates import Verdict, infeasible

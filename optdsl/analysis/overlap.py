@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optdsl.analysis.completion import SampledLayout
 from optdsl.analysis.composite import Composite
 from optdsl.analysis.gathers import tally
 from optdsl.analysis.rows import Kind, NotByRows, Op, Rows
-from optdsl.analysis.sampling import SampledLayout
 from optdsl.arrays import Array
 from optdsl.expressions import Variable
 

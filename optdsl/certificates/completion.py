@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from optdsl.analysis import Composite, Point
-from optdsl.analysis.sampling import SampledLayout
+from optdsl.analysis.completion import SampledLayout
 from optdsl.analysis.wholes import Whole
 from optdsl.arrays import Array
 from optdsl.atoms import Proximal

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 from optdsl.analysis import Composite
+from optdsl.analysis.completion import SampledLayout
 from optdsl.analysis.normal_form import Origin
-from optdsl.analysis.sampling import SampledLayout
 from optdsl.arrays import Array
 from optdsl.certificates import Verdict
 from optdsl.certificates.support import Support

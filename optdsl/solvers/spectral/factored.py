@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from optdsl.analysis import Composite, Point
-from optdsl.analysis.sampling import Factored, SampledLayout, entries_read, find_completion, sampled
+from optdsl.analysis.completion import Factored, SampledLayout, entries_read, find_completion, sampled
 from optdsl.arrays import Array, norm, take
 from optdsl.certificates import Verdict
 from optdsl.certificates.completion import CompletionCertifier

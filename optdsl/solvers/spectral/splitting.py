@@ -14,9 +14,9 @@ from itertools import count
 import numpy as np
 
 from optdsl.analysis import Composite, Separable
+from optdsl.analysis.completion import Factored
 from optdsl.analysis.decomposition import Decomposition, Link, read_link
 from optdsl.analysis.normal_form import Condition, Term
-from optdsl.analysis.sampling import Factored
 from optdsl.analysis.spectral import variable_under
 from optdsl.arrays import Array, equals, norm, spread
 from optdsl.certificates.conjugates import PenaltyDual
