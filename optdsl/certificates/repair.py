@@ -12,7 +12,7 @@ from optdsl.analysis.conjugate_gradients import solve_definite
 from optdsl.analysis.hessian import Factorization, hessian
 from optdsl.arrays import Array, norm, spread
 from optdsl.operators import Operator
-from optdsl.operators.spectra import gram_spectrum
+from optdsl.operators.gram_bases import gram_spectrum
 
 _DIRECT_WORK = 5e10  # multiply-adds; a larger system goes to conjugate gradients
 _RANK_CUTOFF = 1e-12

@@ -10,7 +10,7 @@ from optdsl.analysis import Composite, Point
 from optdsl.analysis.conjugate_gradients import solve_definite
 from optdsl.arrays import Array
 from optdsl.certificates import GapCertifier
-from optdsl.operators.spectra import ENTRIES, gram_spectrum
+from optdsl.operators.gram_bases import ENTRIES, gram_spectrum
 from optdsl.solvers.base import OVERHEAD, Refusal, Request, Solver, Step
 
 _STEPS = 40  # of conjugate gradients between checks

@@ -21,7 +21,7 @@ from optdsl.analysis.picture import Edges
 from optdsl.arrays import Array, compact, is_scalar, norm
 from optdsl.certificates import GapCertifier
 from optdsl.codegen import Program, vector_kernel
-from optdsl.operators.spectra import ENTRIES, gram_spectrum
+from optdsl.operators.gram_bases import ENTRIES, gram_spectrum
 from optdsl.solvers.base import OVERHEAD, Refusal, Request, Solver, Step
 
 _LONGEST = 1.3  # step, in units of 1 / the largest curvature

@@ -11,7 +11,7 @@ from optdsl.cli import main
 from optdsl.data import write_image
 from optdsl.data.images import read_image
 from optdsl.expressions import Values
-from optdsl.operators.spectra import gram_spectrum
+from optdsl.operators.gram_bases import gram_spectrum
 from optdsl.running import analyse
 
 KERNEL = np.outer([1, 3, 2], [1, 4, 6, 2]) / 78

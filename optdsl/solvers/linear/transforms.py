@@ -9,8 +9,8 @@ import numpy as np
 
 from optdsl.analysis.conjugate_gradients import solve_definite
 from optdsl.arrays import Array
+from optdsl.operators.gram_bases import Spectrum, gram_spectrum
 from optdsl.operators.row_stack import RowStack
-from optdsl.operators.spectra import Spectrum, gram_spectrum
 from optdsl.solvers.linear.iterative import ConjugateGradients
 
 _USUAL_STEPS = 4

@@ -10,7 +10,7 @@ import numpy as np
 from optdsl.analysis import Point
 from optdsl.analysis.smooth import Smooth
 from optdsl.arrays import Array, norm
-from optdsl.operators.spectra import gram_spectrum
+from optdsl.operators.gram_bases import gram_spectrum
 
 Prox = Callable[[Array, Array, float], Array]  # from a point, the gradient there and a curvature
 
