@@ -19,8 +19,8 @@ from optdsl.analysis.split import Split
 from optdsl.arrays import Array, norm
 from optdsl.atoms import Elementwise, Norm, Proximal
 from optdsl.certificates.kkt import Evidence
-from optdsl.solvers.admm.anderson import Anderson
 from optdsl.solvers.admm.proxes import Proxes
+from optdsl.solvers.anderson import Anderson
 from optdsl.solvers.base import SPARSE_RATE, STREAM_RATE, Refusal, Request
 from optdsl.solvers.interior import InteriorPoint
 from optdsl.solvers.linear import ConjugateGradients, System, cheapest_system

@@ -22,7 +22,7 @@ from optdsl.arrays import Array, equals, norm, spread
 from optdsl.certificates.conjugates import PenaltyDual
 from optdsl.certificates.decomposition import Candidate, DecompositionCertifier
 from optdsl.operators.singular import Factors, largest_singular_value
-from optdsl.solvers.admm.anderson import Anderson
+from optdsl.solvers.anderson import Anderson
 from optdsl.solvers.base import OVERHEAD, Refusal, Request, Solver, Step
 from optdsl.solvers.budget_prox import Prox
 from optdsl.solvers.spectral.common import refuse_loose, spectral_term
