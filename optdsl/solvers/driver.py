@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, nullcontext
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,7 @@ class Driver:
         try:
             with np.errstate(all="ignore"):
                 self.x = inside_domain(self.solver.composite, x)
-                for solver in solvers:
+                for solver in chain(solvers, (solver for solver in solvers if solver.gives_way)):
                     if solver is not self.solver:
                         self.notes.append(
                             f"{self.solver.name} stalled, and {solver.name} went on from its iterate"
@@ -63,12 +64,19 @@ class Driver:
             if self._bar is not None:
                 self._bar.close()
 
+    def _steps(self, solver: Solver) -> Generator[Step]:
+        """Numbers that leave the range of a float are a stall, as they are where NumPy makes them inf."""
+        try:
+            yield from solver.steps(self.x)
+        except (OverflowError, np.linalg.LinAlgError) as error:
+            self.notes.append(f"the arithmetic of {solver.name} broke down ({error}); rescale any huge data")
+
     def _follow(self, solver: Solver) -> Status:
         request, before = self.request, self.iterations
         limit = before + solver.max_iter if request.max_iter is None else request.max_iter
         idle, objective, error = 0, math.inf, math.inf
         own = threads.without_blas_threads() if solver.has_own_threads else nullcontext()
-        with own, closing(solver.steps(self.x)) as steps:  # type: ignore[type-var]
+        with own, closing(self._steps(solver)) as steps:
             for step in steps:
                 self.iterations = before + step.iterations
                 if verdict := step.verdict:

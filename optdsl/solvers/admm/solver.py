@@ -114,7 +114,9 @@ class Admm(Splitting):
             rival = InteriorPoint(self.composite, Request(tol=self.request.tol))
         except Refusal:
             return math.inf
-        if self.request.solver == "auto" and rival.seconds > self.seconds and not rival.is_out_of_reach:
+        gives_way = self.request.solver == "auto" and not self.gives_way  # once only
+        self.gives_way = gives_way and rival.seconds > self.seconds and not rival.is_out_of_reach
+        if self.gives_way:
             return 2 * rival.measured_seconds / self._iteration_seconds
         return math.inf
 

@@ -138,7 +138,7 @@ class GatheredDense(Gathered):
         if len(index) > self._buffer.shape[1]:
             self._slot[entries], self._entries = -1, entries[:0]
             self._buffer = np.empty(
-                (self.height, min(max(2 * len(index), self._room), self.width)), order="F"
+                (self.height, min(max(5 * len(index) // 4, self._room), self.width)), order="F"
             )
             return
         count = max(self._room, len(index)) - np.count_nonzero(self._slot[index] < 0)
@@ -159,7 +159,7 @@ class GatheredDense(Gathered):
     def factor(self, count: int, scale: Array, dtype: Any) -> Matrix:
         column = self.height * np.dtype(dtype).itemsize
         if self._scratch.size < count * column:
-            self._scratch = np.empty(self._buffer.shape[1] * column, np.uint8)
+            self._scratch = np.empty(min(self._buffer.shape[1], 2 * count) * column, np.uint8)
         out = self._scratch[: count * column].view(dtype).reshape((self.height, count), order="F")
         return self.source.matrix().columns(self.slots[:count], scale, dtype, out)
 

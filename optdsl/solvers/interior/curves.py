@@ -76,7 +76,7 @@ class Curve(Part):
             # Newton's method crawls down a function that grows faster than any power.
             for _ in range(60):
                 t = self.t[:size]
-                is_steep = ~(np.abs(t * atom.slope(t)) <= 10 * (np.abs(atom.value(t)) + 1)) & (np.abs(t) > 5)
+                is_steep = ~(np.abs(t * atom.slope(t)) < 10 * (np.abs(atom.value(t)) + 1)) & (np.abs(t) > 5)
                 if not (is_steep := is_steep & (self.floor[:size] == -math.inf)).any():
                     break
                 t[is_steep] /= 2
