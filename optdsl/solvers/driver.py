@@ -68,8 +68,8 @@ class Driver:
         """Numbers that leave the range of a float are a stall, as they are where NumPy makes them inf."""
         try:
             yield from solver.steps(self.x)
-        except (OverflowError, np.linalg.LinAlgError) as error:
-            self.notes.append(f"the arithmetic of {solver.name} broke down ({error}); rescale any huge data")
+        except (OverflowError, np.linalg.LinAlgError):
+            self.notes.append(f"{solver.name} met numbers that a float cannot hold")
 
     def _follow(self, solver: Solver) -> Status:
         request, before = self.request, self.iterations

@@ -100,7 +100,7 @@ class TermProx:
             is_inside = (low <= trial) & (trial <= high) & (trial > self.domain[0])
             is_inside &= miss * missed >= -0.5 * missed**2  # Newton's steps can leap to and fro for ever
             z, before = np.where(is_inside, trial, middle), z
-            if np.all(np.abs(z - before) <= 1e-9 * np.abs(z) + 1e-15 * np.abs(t)):
+            if not np.any(np.abs(z - before) > 1e-9 * np.abs(z) + 1e-15 * np.abs(t)):  # NaN stops too
                 break
         return z
 
@@ -203,7 +203,7 @@ def positive_root(rising: Callable[[Array], Array], guess: Array, least: Array) 
             np.where((low <= trial) & (trial <= high) & (trial < np.inf), trial, middle), least
         )
         is_settled = np.abs(trial - point) <= 1e-11 * point
-        if is_settled.all():
+        if is_settled.all() or np.isnan(value).all():
             break
         trial = np.where(is_settled, point, trial)
         before, at_before, point, value = point, value, trial, rising(trial)
