@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from optdsl.analysis import Curvatures, Point
+from optdsl.analysis.conjugate_gradients import solve_definite
 from optdsl.analysis.hessian import Factorization, hessian
 from optdsl.arrays import Array, spread, take
 from optdsl.operators import Operator
@@ -70,15 +71,12 @@ def _linear_solver(shard: Any, point: Point, rho: Array) -> Solve:
     def product(vector: Array) -> Array:
         return design.adjoint(curvatures.apply(design.apply(vector))) + rho * vector
 
-    return lambda right: conjugate_gradients(product, diagonal, right, 1e-2)
+    def solve(right: Array) -> Array:
+        units = diagonal**-0.5
+        scaled = solve_definite(lambda v: units * product(units * v), units * right, 1e-2, 500)
+        return units * np.nan_to_num(scaled)
 
-
-def conjugate_gradients(product: Solve, diagonal: Array, right: Array, tol: float, most: int = 500) -> Array:
-    from scipy.sparse.linalg import LinearOperator, cg
-
-    units = diagonal**-0.5
-    system = LinearOperator((len(right),) * 2, lambda v: units * product(units * v), dtype=float)
-    return units * np.nan_to_num(cg(system, units * right, rtol=tol, maxiter=most)[0])
+    return solve
 
 
 def local_step(shard: Any, metric: Array, width: float, penalty: float, target: Array, start: Array) -> Array:
