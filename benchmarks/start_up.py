@@ -43,9 +43,7 @@ def processes(folder):
 
     first, *warm = (seconds("-m", "optdsl", "solve", "lasso.opt", "--data", "data.npz") for _ in range(5))
     theirs = min(seconds("-c", SCRIPT) for _ in range(4))
-    print(
-        f"process: optdsl {first:.2f} s on an empty cache, then {min(warm):.2f} s; scikit-learn {theirs:.2f} s"
-    )
+    print(f"process: optdsl {first:.2f} s at first, then {min(warm):.2f} s; scikit-learn {theirs:.2f} s")
 
 
 def milliseconds(task):
@@ -74,9 +72,7 @@ def in_process():
 
     afresh = milliseconds(lambda: od.parse(MODEL, A=A, b=b, tau=5.0).solve())
     print(f"50 × 20, built and solved: optdsl {afresh:.2f} ms; CVXPY {milliseconds(theirs_afresh):.2f} ms")
-    print(
-        f"again with a new param: optdsl {milliseconds(again):.2f} ms; CVXPY {milliseconds(theirs_again):.2f} ms"
-    )
+    print(f"with a new param: optdsl {milliseconds(again):.2f} ms; CVXPY {milliseconds(theirs_again):.2f} ms")
 
 
 if __name__ == "__main__":

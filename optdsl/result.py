@@ -14,9 +14,9 @@ from optdsl.errors import ModelError, did_you_mean
 from optdsl.expressions import Expression, Model, Values, as_expression
 from optdsl.expressions.labels import Labels, axis_labels
 from optdsl.expressions.prediction import Predictor, prediction_of
-from optdsl.report import report
 from optdsl.operators.low_rank import LowRank
 from optdsl.operators.singular import Factors
+from optdsl.report import report
 from optdsl.status import Progress, Status
 
 

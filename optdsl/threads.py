@@ -74,7 +74,7 @@ def _workers(process: int) -> tuple[ThreadPoolExecutor, list[int]]:
 
 
 def _steer_away(members: list[int]) -> None:
-    """Linux often wakes a thread on its waker's core, where the two take turns for the whole of a short task."""
+    """Linux often wakes a thread on its waker's core, where the two then take turns."""
     if sys.platform == "linux" and (elsewhere := os.sched_getaffinity(0) - {_libc().sched_getcpu()}):
         with suppress(OSError):
             for member in members:

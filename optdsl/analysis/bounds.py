@@ -43,8 +43,8 @@ def _under_a_maximum(form: NormalForm, condition: Condition) -> Bound | None:
     parts = sorted(operands_of(condition.expression, Add), key=lambda part: part.is_constant)
     if not parts or not parts[1].is_constant:
         return None
-    factor, inner = unscaled(parts[0])
-    factor = 1.0 if factor is None else form.values.numeric(factor)
+    multiplier, inner = unscaled(parts[0])
+    factor: Array = 1.0 if multiplier is None else form.values.numeric(multiplier)
     if np.any(factor <= 0):
         return None
     limit = -form.values.numeric(parts[1]) / factor
@@ -80,7 +80,8 @@ def uncrossed(lower: Array, upper: Array) -> Array:
     """The lower bounds, where those that pass their upper bound only by rounding are made equal to it."""
     if not np.any(crossed := lower > upper):
         return lower
-    return np.where(crossed & np.isclose(lower, upper, rtol=1e-12, atol=0), upper, lower)[()]
+    touching: Array = np.where(crossed & np.isclose(lower, upper, rtol=1e-12, atol=0), upper, lower)
+    return touching[()]
 
 
 def holds_between_constants(form: NormalForm, condition: Condition) -> bool:

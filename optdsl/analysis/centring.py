@@ -1,6 +1,7 @@
 """Moves the level of nearly constant columns, such as timestamps, into a free intercept.
 
-Beside an intercept such a column is collinear to within rounding, and no gradient tells how far the optimum is.
+Beside an intercept such a column is collinear to within rounding, and no gradient tells how far the
+optimum is.
 """
 
 from __future__ import annotations

@@ -20,7 +20,7 @@ from optdsl.atoms.extremes import Max
 from optdsl.atoms.powers import Abs
 from optdsl.atoms.spectra import OfSingularValues, OfSymmetric
 from optdsl.errors import DataError, located
-from optdsl.expressions import Constraint
+from optdsl.expressions import Call, Constraint
 from optdsl.expressions.spelling import operand_of
 
 
@@ -149,5 +149,6 @@ def _as_chebyshev_norms(form: NormalForm, formula: Formula) -> Term | None:
     t = None if moduli is None else operand_of(moduli, Abs)
     if t is None or not t.is_affine or t.is_complex or not formula.is_convex:
         return None
+    assert isinstance(formula.expression, Call)
     groups = Groups.along(t.shape, form.values.function(formula.expression).axis)
     return Term(Chebyshev(), form.affine(t), formula.weights, formula.origin, groups)

@@ -23,9 +23,9 @@ class Face:
             self.upper = np.where(kinked & (x < cost.shift), np.minimum(self.upper, cost.shift), self.upper)
             bends = cost.weights * cost.scale**2 * cost.atom.bend(cost.argument(x))
             self._bends = self._bends + np.where(self.movable, bends, 0)
-        for cost in penalty.group_costs:
-            smooth = (cost.weights == 0) | (cost.sizes(x) > 0) & (cost.norm.bend is not Norm.bend)
-            self.movable[cost.groups.members] &= smooth[cost.groups.owner]
+        for grouped in penalty.group_costs:
+            smooth = (grouped.weights == 0) | (grouped.sizes(x) > 0) & (grouped.norm.bend is not Norm.bend)
+            self.movable[grouped.groups.members] &= smooth[grouped.groups.owner]
         self.slopes = np.where(self.movable, low + penalty.group_pulls(x, 0.0 * x, 0.0, 0.0), 0.0)
 
     def bend(self, directions: Array) -> Array:

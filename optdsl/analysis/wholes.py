@@ -42,7 +42,8 @@ class Whole:
 
 def read_wholes(composite: Composite) -> tuple[list[Whole], list[Term | Formula | Condition]]:
     """The loose parts whose prox composes exactly with the penalty's, and the rest."""
-    wholes, rest = [], []
+    wholes: list[Whole] = []
+    rest: list[Term | Formula | Condition] = []
     taken = np.zeros(composite.layout.size if composite.loose else 0, dtype=bool)
     if composite.loose and composite.budgets:
         taken[composite.budgets.sets.members] = True
@@ -83,7 +84,7 @@ def _read(composite: Composite, part: Term | Formula | Condition) -> Whole | Non
     if isinstance(part.atom, Norm):
         assert isinstance(part.groups, Groups)
         nested = Nested.of(part.atom.kind(), part.groups, spread(part.weights, len(part.groups)))
-        return nested and Whole(nested, index, index.shape, part, abs(scale), shift)
+        return None if nested is None else Whole(nested, index, index.shape, part, abs(scale), shift)
     atom = Fused(1.0) if isinstance(part.atom, TotalVariation) else part.atom
     if not (atom.offers("prox") and (atom.offers("dual_size") or isinstance(atom, Fused))):
         return None

@@ -79,7 +79,9 @@ class Euclidean(Norm):
     def sizes(t: Array, groups: Groups) -> Array:
         return np.sqrt(groups.sums(t * t))
 
-    dual_sizes = sizes
+    @staticmethod
+    def dual_sizes(s: Array, groups: Groups) -> Array:
+        return Euclidean.sizes(s, groups)
 
     @staticmethod
     def shrunk(t: Array, steps: Array, groups: Groups) -> Array:

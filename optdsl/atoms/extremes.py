@@ -41,7 +41,8 @@ class Pos(Elementwise):
     def prox(self, t: Array, step: Array) -> Array:
         return t - np.minimum(np.maximum(t, 0.0), step)
 
-    bend = conjugate = inverse_slope = Abs.conjugate
+    bend = Abs.bend
+    conjugate = inverse_slope = Abs.conjugate
 
 
 @builder("relu")

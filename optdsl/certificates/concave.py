@@ -29,7 +29,9 @@ class ConcaveCertifier:
         self.composite, self.tol = composite, tol
         self._stationarity = StationarityCertifier(Objective(composite), tol)
 
-    def check(self, point: Point, prices: Array = None, final: bool = False, support: None = None) -> Verdict:
+    def check(
+        self, point: Point, prices: Array = None, final: bool = False, support: object = None
+    ) -> Verdict:
         composite, penalty = self.composite, self.composite.penalty
         value = point.loss + penalty.value(point.x)
         objective, pull = value + composite.constant, penalty.violations(point.x, -point.gradient)

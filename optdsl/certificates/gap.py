@@ -86,6 +86,7 @@ class GapCertifier:
                 gap, certificate = max(forecast * self._optimism, 2 * target), NONE
         proved = certificate != NONE and trial.residual <= self.tol
         proved = proved and (gap <= target or (is_settled and gap <= trial.rounding.objective))
+        gap = 0.0 if proved and gap > target else gap  # all of it is rounding
         status = Status.OPTIMAL if proved else None
         return Verdict(objective, relative(gap, size), trial.residual, status, certificate, duals=trial.duals)
 

@@ -183,7 +183,7 @@ class ResidualCertifier:
         is_close = error <= self.tol * size or is_zero or error <= lagrangian.rounding
         proved = residual <= self.tol and is_close and not lagrangian.ignores_a_slope(self.tol)
         proved = proved and (is_zero or not lagrangian.is_unbalanced(self.tol))
-        gap = min(relative(error, size), self.tol) if proved else relative(error, size)
+        gap = 0.0 if proved and error > self.tol * size else relative(error, size)  # all of it is rounding
         status, certificate = (Status.OPTIMAL, RESIDUALS) if proved else (None, NONE)
         return Verdict(objective, gap, residual, status, certificate, duals=partial(self.duals, lagrangian.y))
 

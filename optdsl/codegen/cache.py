@@ -55,7 +55,7 @@ def load(source: str) -> ModuleType:
             exec(compile(text, module.__file__, "exec"), vars(module))
             for function in vars(module).values():
                 if path and isinstance(function, numba.core.dispatcher.Dispatcher):
-                    function.compile = _guarded(function.compile, path)  # type: ignore[method-assign]
+                    function.compile = _guarded(function.compile, path)  # type: ignore[assignment]
             sys.modules[name] = module
     return sys.modules[name]
 

@@ -26,8 +26,8 @@ def _parser() -> Any:
     folder = package / "grammar" if (package / "grammar").is_dir() else package.parent / "grammar"
     grammar = (folder / "optdsl.lark").read_text(encoding="utf-8")
     # Building the tables takes far longer than reading them. Lark rebuilds a stale or damaged file.
-    folder = directory()
-    tables = folder is not None and str(folder / f"grammar.{sys.implementation.cache_tag}.lalr")
+    cache = directory()
+    tables = cache is not None and str(cache / f"grammar.{sys.implementation.cache_tag}.lalr")
     return Lark(grammar, parser="lalr", lexer="basic", transformer=TreeBuilder(), cache=tables)
 
 

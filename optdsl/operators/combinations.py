@@ -127,7 +127,7 @@ class SideBySide(Combination):
         return np.hstack([part.adjoints(vectors) for part in self.parts])
 
     def columns(self, index: Array) -> Matrix:
-        owner = np.searchsorted(self.edges, index, side="right") - 1
+        owner: Array = np.searchsorted(self.edges, index, side="right") - 1
         owners = np.unique(owner) if len(index) else [0]
         joined = join([self.parts[k].columns(index[owner == k] - self.edges[k]) for k in owners], axis=1)
         if np.all(owner[:-1] <= owner[1:]):

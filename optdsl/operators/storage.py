@@ -32,7 +32,8 @@ def compressed(entries: Array) -> tuple[Array, Array, Array]:
 
 
 def _is_compiled(entries: Array) -> bool:
-    return entries.size >= _COMPILED_FROM and entries.dtype.char in "fdbBhHiIlLqQ?"
+    least = _COMPILED_FROM / 10 if sp.issparse(entries) else _COMPILED_FROM
+    return entries.size >= least and entries.dtype.char in "fdbBhHiIlLqQ?"
 
 
 def product(entries: Array, x: Array, transposed: bool = False) -> Array:
@@ -212,7 +213,7 @@ def column_squares(entries: Array, weights: Array) -> Array:
 
 
 def gram(entries: Array, weights: Array) -> Array:
-    if sp.issparse(entries) and entries.nnz >= _COMPILED_FROM / 10:
+    if sp.issparse(entries) and _is_compiled(entries):
         rows, lower = entries.tocsr().astype(float, copy=False), np.zeros((entries.shape[1],) * 2)
         rows = rows if rows.has_sorted_indices else rows.sorted_indices()
         loops.add_outer_products(*compressed(rows), spread(weights, rows.shape[0]), lower)

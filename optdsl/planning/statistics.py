@@ -62,4 +62,5 @@ def _conditioning(matrix: Array) -> str:
         return ""
     strengths = np.linalg.eigvalsh((gram / np.outer(norms + ~used, norms + ~used))[np.ix_(used, used)])
     condition = f"{np.sqrt(strengths[-1] / strengths[0]):.3g}" if strengths[0] > 1e-14 else "above 1e7"
-    return f"; in a sample, column norms vary {norms.max() / norms[used].min():.3g}-fold and condition is {condition}"
+    spread = norms.max() / norms[used].min()
+    return f"; in a sample, column norms vary {spread:.3g}-fold and condition is {condition}"

@@ -22,6 +22,7 @@ from optdsl.solvers.stochastic import Hogwild, StochasticGradient
 from optdsl.solvers.substitution import after_substitution
 from optdsl.solvers.thresholding import Thresholding
 
+_UNSPLIT: list[type[Solver]] = [LeastSquares, *DESCENT_SOLVERS, CoordinateDescent, Fista]
 SOLVERS: list[type[Solver]] = [
     Consensus,
     PrimalDual,
@@ -37,7 +38,7 @@ SOLVERS: list[type[Solver]] = [
     Fista,
     Thresholding,
     *MULTIPLIER_METHODS,
-    *map(after_substitution, (LeastSquares, *DESCENT_SOLVERS, CoordinateDescent, Fista)),
+    *map(after_substitution, _UNSPLIT),
     StochasticGradient,
     Hogwild,
     DualNewton,

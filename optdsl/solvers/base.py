@@ -131,7 +131,9 @@ class Solver(ABC):
                 raise ModelError(
                     f"the option {name} is {value!r}", f"choose from {', '.join(map(str, allowed))}"
                 )
-            if isinstance(allowed, type) and not (isinstance(value, allowed | int) and value > 0):
+            if isinstance(allowed, type) and not (
+                isinstance(value, int | float) and isinstance(value, allowed | int) and value > 0
+            ):
                 raise ModelError(f"the option {name} is {value!r}", f"give a positive {allowed.__name__}")
         self.explain(name, value, reason)
         return value

@@ -90,7 +90,7 @@ class Multipliers(Solver):
         self.free = copy(form)
         self.free.conditions = [c for c in form.conditions if all(c is not own for own in self.conditions)]
         self.inner = self.around(self._augmented(), request)
-        self.settings = self.inner.settings
+        self.settings, self.bytes = self.inner.settings, self.inner.bytes
         self.explain("multipliers", count, "for the linear constraints, updated between solves of the rest")
         self.seconds = (2 + count / 20) * self.inner.seconds + 20 * OVERHEAD
 
@@ -207,7 +207,7 @@ class Multipliers(Solver):
         return np.where(softness > 0, np.maximum(0.1 * counts, 10) / softness, 1.0)
 
     def _support(self, x: Array, misses: Array, multipliers: Array) -> Support:
-        over = np.where(self.is_equality, np.abs(misses), misses)
+        over: Array = np.where(self.is_equality, np.abs(misses), misses)
         sizes = np.abs(self.rows) @ np.abs(x) + np.abs(self.offsets)
         residual = float(np.max(np.where(over > 0, over / sizes, 0)))
         cuts = np.cumsum([condition.expression.size for condition in self.conditions])[:-1]

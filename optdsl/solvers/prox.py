@@ -84,7 +84,7 @@ def block_prox(table: Array, first: int, last: int, point: Array, steps: Array, 
 def bindings(penalty: Separable) -> dict[Any, Any]:
     """What fills the prox's slots for this penalty."""
     atoms = tuple(type(cost.atom) for cost in penalty.entry_costs)
-    return _bindings(atoms, tuple(cost.norm for cost in penalty.group_costs))
+    return _bindings(atoms, tuple(cost.norm for cost in penalty.group_costs))  # type: ignore[arg-type]
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Small models of our own, each of a kind that another tool was reported to get wrong. The ids name the reports."""
+"""Small models of kinds that other tools were reported to get wrong. The ids name the reports."""
 
 from math import inf, log
 

@@ -47,7 +47,7 @@ def logit(d, x, c):
 
 
 def groups(d, x, p=2):
-    return sum(cp.norm(x[d.G == g], p) for g in np.unique(d.G))
+    return sum(cp.norm(x[g == d.G], p) for g in np.unique(d.G))
 
 
 def poisson(d, x, c):

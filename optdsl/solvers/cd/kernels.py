@@ -138,7 +138,7 @@ def row_scale(roots: Array, i: int) -> float:
 
 
 @kernel
-def unit_rows(roots: Array, i: int) -> float:
+def unit_rows(roots: Array, i: int) -> Array:
     return np.float32(1)
 
 

@@ -128,7 +128,7 @@ class Model:
         if not columns.is_sparse:
             return columns.height * count * (count / 2 / BLAS_RATE + 6 / CACHED_RATE)
         stored = columns.stored * count / len(columns.index)
-        return (stored * (4 + stored / max(columns.height, 1) / 2) + count**2) / SPARSE_RATE
+        return (stored * (4 + stored / max(columns.height, 1) / 2) + 6 * count**2) / SPARSE_RATE
 
     def hessian(self, chosen: Array) -> Array:
         whole = self.columns.hessian(self.curvatures, chosen)

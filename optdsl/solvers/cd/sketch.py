@@ -21,7 +21,7 @@ _HEADROOM = 3  # over a column's largest sampled entry
 
 
 @vector_kernel
-def rounded(value: float) -> int:
+def rounded(value: float) -> Array:
     return np.int32(value + 32768.5) - 32768
 
 

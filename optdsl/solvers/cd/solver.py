@@ -28,6 +28,7 @@ _LARGEST_GROUP = 1000
 _MOST_ELIMINATED = 12
 _SKETCHED_FROM = 2**21  # entries
 _SKETCH_GAP = 3e-4  # about where a sketch's own rounding shows
+_CHEAP_SWEEP = 100_000  # entries
 _SWEEPS_A_ROUND = 500
 
 
@@ -127,7 +128,7 @@ class CoordinateDescent(Solver):
             self.allows_single &= moved
 
     def _continue(self, point: Point) -> Generator[Step, None, Point]:
-        """Follow a concave penalty down from one that zeroes x, which finds better minima than a cold start."""
+        """Follow a concave penalty down from one that zeroes x: it finds better minima."""
         final = self.penalty
         low, high = final.entry_slopes(point.x, bounded=False)
         held = spread(high - low, final.size) > 0
@@ -182,7 +183,7 @@ class CoordinateDescent(Solver):
         for _ in range(20):
             target = yield from self._minimise_model(point, curvatures, index, reduction)
             new, length = self._line_search(point, index, target)
-            # A concave penalty may rise on the way to the target. Once the model lies above the loss, it cannot.
+            # With a concave penalty only a full step is safe, and only once the model lies above the loss.
             if length or self.penalty.is_convex or np.array_equal(target, point.x[index]):
                 break
             curvatures = curvatures._replace(diagonal=4 * curvatures.diagonal)
@@ -200,12 +201,13 @@ class CoordinateDescent(Solver):
         )
         if len(self.eliminated):
             pressures[np.isin(blocks.members[blocks.starts[:-1]], self.eliminated)] = -np.inf
-        moving, pressed = np.count_nonzero(pressures == np.inf), np.count_nonzero(pressures > 0)
+        moving, pressed = int(np.sum(pressures == np.inf)), int(np.sum(pressures > 0))
         entering = pressed - moving
         # Blocks that nearly move are taken too, since others' moves may push them over. At first, enough
-        # are taken that the sweeps cost about as much as the gradient does.
+        # are taken that the sweeps cost about as much as the gradient, or a round's own overhead, does.
         height = self.smooth.height or penalty.size
-        least = max(int(min(penalty.size / 15, height / 2) * len(blocks) / penalty.size), 50)
+        share = max(1 / 15, _CHEAP_SWEEP / (self.smooth.design.cost + 1))
+        least = max(int(min(share, height / 2 / penalty.size) * len(blocks)), 50)
         count = moving + min(int(1.3 * entering) + moving // 10 + 10, max(moving, least))
         chosen = np.flatnonzero(pressures > -np.inf)
         if count < len(chosen):

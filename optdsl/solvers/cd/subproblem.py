@@ -59,7 +59,8 @@ class Subproblem:
     def sweeps(self, reduction: float) -> Iterator[None]:
         """Yields after each sweep. Ends once a sweep's step is `reduction` times the first one's."""
         tactics, everything = self.tactics, np.arange(len(self.blocks))
-        active, history = everything, []
+        active = everything
+        history: list[float] = []
         while True:
             for turn in range(_ROUND):
                 # Blocks that stood still are visited again at the start of the next round.
@@ -70,10 +71,12 @@ class Subproblem:
                 yield
                 if not excess > 1:
                     break
+            if excess > 1 and tactics.extrapolates and len(history) >= _MEMORY:
+                self._revisit_busiest()
             earlier = history[-_MEMORY:]
             pace = math.log(earlier[0] / earlier[-1]) / len(earlier) if excess > 1 and earlier[0] else 0.0
             ahead = math.log(excess) / max(pace, 1e-9) * self._sweep_seconds if excess > 1 else 0.0
-            budget = min(tactics.credit, max(2 * ahead, _ALWAYS_WORTH)) if tactics.solves_exactly else 0.0
+            budget = min(tactics.credit, max(ahead, _ALWAYS_WORTH)) if tactics.solves_exactly else 0.0
             face = Face(self.penalty, self.x) if excess > 1 or budget > 0 else None
             solved = face is not None and self._solve_exactly(face, budget)
             if face is None or not excess > 1:
@@ -94,6 +97,12 @@ class Subproblem:
         np.subtract(state, self._images[record], out=self._images[record])
         tactics.credit += self._sweep_seconds
         return progress
+
+    def _revisit_busiest(self) -> None:
+        """When sweeps drag on, a few nearly dependent blocks make most of the progress."""
+        order = np.tile(np.flatnonzero(self._gains > self._gains.mean()), 3)
+        sweep = self.program[kernels.sweep]
+        sweep(self.model.arrays, self._shape, self.grouped, order, self.x, self._work, self._gains)
 
     def _orders(self, blocks: Array) -> Iterator[Array]:
         order, random = self.tactics.order, self.tactics.random
@@ -136,11 +145,11 @@ class Subproblem:
         self._step_on(face, step, (1.0, 0.4))
 
     def _solve_exactly(self, face: Face, budget: float) -> bool:
-        """Newton's steps on the face, for as long as they leave it; false if none fits in `budget` seconds."""
+        """Newton's steps on the face, while they leave it; false if none fits in `budget` seconds."""
         tactics, model = self.tactics, self.model
         chosen = np.flatnonzero(face.movable)
         forming = 0.0 if model.is_hessian else model.hessian_seconds(len(chosen))
-        solving = len(chosen) ** 2 * (len(chosen) / 6 / BLAS_RATE + 3e-9) + self._sweep_seconds + 2 * OVERHEAD
+        solving = len(chosen) ** 2 * (len(chosen) / 6 / BLAS_RATE + 8e-9) + self._sweep_seconds + 2 * OVERHEAD
         if not 0 < len(chosen) <= _LARGEST_EXACT or budget < forming + solving:
             return False
         tactics.credit -= forming
