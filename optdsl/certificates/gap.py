@@ -17,7 +17,7 @@ from optdsl.analysis import Composite, Face, Point
 from optdsl.arrays import Array, equals, norm
 from optdsl.certificates.conjugates import Fit, PenaltyDual, loss_gap
 from optdsl.certificates.multipliers import multipliers
-from optdsl.certificates.rays import find_ray
+from optdsl.certificates.rays import find_ray, within_budgets
 from optdsl.certificates.repair import newton_step
 from optdsl.certificates.rounding import Rounding
 from optdsl.certificates.support import Support
@@ -65,12 +65,6 @@ class GapCertifier:
         is_settled = final or abs(self._previous - trial.objective) <= 1e-14 * abs(trial.objective)
         is_settled |= trial.objective > self._previous and self._checks % 8 == 0
         self._previous = trial.objective
-        is_time = is_settled or (self._checks >= 8 and self._checks.bit_count() == 1)
-        if self._may_run_away and trial.objective < 0 and is_time:
-            # Penalised entries may run away too; and far along a ray, rounding error would excuse any gap.
-            guess, self._earlier = point.x if is_settled else point.x - self._earlier, point.x.copy()
-            if (ray := trial.ray_among([guess])) is not None:
-                return self._along(ray, trial)
 
         gap, certificate, fit = trial.gap(trial.v)
         if fit.excess.any() or is_settled:
@@ -87,6 +81,12 @@ class GapCertifier:
         proved = certificate != NONE and trial.residual <= self.tol
         proved = proved and (gap <= target or (is_settled and gap <= trial.rounding.objective))
         gap = 0.0 if proved and gap > target else gap  # all of it is rounding
+        # Penalised entries may run away too; and far along a ray, rounding error would excuse any gap.
+        is_time = proved or is_settled or (self._checks >= 8 and self._checks.bit_count() == 1)
+        if is_time and self._may_run_away and trial.seems_to_run():
+            guesses, self._earlier = [point.x - self._earlier, point.x], point.x.copy()
+            if (ray := trial.ray_among(guesses)) is not None:
+                return self._along(ray, trial)
         status = Status.OPTIMAL if proved else None
         return Verdict(objective, relative(gap, size), trial.residual, status, certificate, duals=trial.duals)
 
@@ -230,6 +230,13 @@ class Trial:
         if not outside.any():
             return gap, certificate
         return gap + self._cost_of(fit.excess), NONE if newton.is_direct else RESIDUALS
+
+    def seems_to_run(self) -> bool:
+        """Whether doubling x nearly doubles a negative objective, as it does far along a ray."""
+        if self.objective >= 0 or not within_budgets(self.composite, self.point.x, share=0.01):
+            return False
+        far = Point(self.point.smooth, 2 * self.point.x, 2 * self.point.u)
+        return far.loss + self.composite.penalty.value(far.x) < 1.5 * self.objective
 
     def ray_among(self, guesses: list[Array]) -> Array | None:
         guesses = [guess * ~self.support.involved for guess in guesses] if self.support else guesses

@@ -92,7 +92,7 @@ def falls(dual: PenaltyDual, direction: Array, losses: list[tuple[float, float, 
     return bool(np.isfinite(size) and (slope < -_STILL * size or (curves and slope <= 1e-14 * size)))
 
 
-def within_budgets(composite: Composite, direction: Array) -> bool:
+def within_budgets(composite: Composite, direction: Array, share: float = _STILL) -> bool:
     if not (budgets := composite.budgets):
         return True
     costs = spread(budgets.cost.linear, len(direction))[budgets.sets.members]
@@ -101,4 +101,4 @@ def within_budgets(composite: Composite, direction: Array) -> bool:
     in_a_ball = budgets.sets.sums(np.abs(costs)) == 0
     if np.any(moves[in_a_ball[budgets.sets.owner]]):
         return False
-    return bool(np.all(np.where(budgets.is_equality, np.abs(change), change) <= _STILL * size))
+    return bool(np.all(np.where(budgets.is_equality, np.abs(change), change) <= share * size))
