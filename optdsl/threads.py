@@ -7,13 +7,12 @@ of several solves at once may lower them, and the last to end restores them.
 
 from __future__ import annotations
 
-import ctypes
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -55,9 +54,7 @@ def in_parallel(task: Callable[..., Any], arguments: list[Any]) -> list[Any]:
     """[task(*each) for each in arguments], all at once. It pays for kernels, which release the GIL."""
     if len(arguments) == 1:
         return [task(*arguments[0])]
-    pool, members = _workers(os.getpid())
-    _steer_away(members)
-    others = [pool.submit(task, *each) for each in arguments[1:]]
+    others = [_workers(os.getpid()).submit(task, *each) for each in arguments[1:]]
     token = _allowed.set(1)  # a task does not split again
     try:
         return [task(*arguments[0]), *(other.result() for other in others)]
@@ -67,23 +64,9 @@ def in_parallel(task: Callable[..., Any], arguments: list[Any]) -> list[Any]:
 
 
 @cache
-def _workers(process: int) -> tuple[ThreadPoolExecutor, list[int]]:
-    """The pool and its threads' ids. By process, since a fork leaves the threads behind."""
-    members: list[int] = []
-    return ThreadPoolExecutor(256, "optdsl", lambda: members.append(threading.get_native_id())), members
-
-
-def _steer_away(members: list[int]) -> None:
-    """Linux often wakes a thread on its waker's core, where the two then take turns."""
-    if sys.platform == "linux" and (elsewhere := os.sched_getaffinity(0) - {_libc().sched_getcpu()}):
-        with suppress(OSError):
-            for member in members:
-                os.sched_setaffinity(member, elsewhere)
-
-
-@cache
-def _libc() -> ctypes.PyDLL:
-    return ctypes.PyDLL(None)
+def _workers(process: int) -> ThreadPoolExecutor:
+    """By process, since a fork leaves the threads behind. They start only as they are needed."""
+    return ThreadPoolExecutor(max_workers=256, thread_name_prefix="optdsl")
 
 
 @cache

@@ -40,6 +40,8 @@ def _best(kinds: list[type[Solver]], composite: Composite, request: Request, ask
             try:
                 able.append(_within_memory(kind(composite, request.for_solver(kind.name, kind.choices))))
             except Refusal as refusal:
+                # Its frames would keep the solvers' arrays alive after the solve.
+                refusal.__traceback__ = refusal.__context__ = refusal.__cause__ = None
                 if kind.name not in refusals or isinstance(refusal, _TooLarge):
                     refusals[kind.name] = refusal
     # Methods may share a name. The cheapest that has the options given stands for it.

@@ -60,7 +60,9 @@ class Fista(Solver):
         why = "more unknowns than rows" if wide else "it helps only a sparsifying penalty on wide data"
         self.continues = self.choose("continuation", wide, why) and sparsifies
         prox_seconds = 2e-8 * columns + sum(whole.atom.prox_seconds(whole.shape) for whole in self.wholes)
-        self.seconds = (400 if rows else 2) * (2 * self.product_seconds() + OVERHEAD + prox_seconds)
+        # An exact prox of the whole penalty leaves only the loss's conditioning to overcome.
+        iterations = 30 - 35 * math.log10(request.tol) if self.wholes else 400
+        self.seconds = (iterations if rows else 2) * (2 * self.product_seconds() + OVERHEAD + prox_seconds)
         self.bytes = 8 * (24 * columns + 8 * rows)
 
     def programs(self) -> list[Program]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from optdsl import memory
 from optdsl.analysis import Curvatures
 from optdsl.analysis.hessian import hessian
 from optdsl.arrays import Array
@@ -106,7 +107,8 @@ class GatheredSparse(Gathered):
             return join([held, added], axis=1)
         total = old.nnz + fresh.nnz
         if total > len(self._buffers[0]):
-            self._buffers = np.empty(room := max(4 * total, 2**20)), np.empty(room, np.int32)
+            block = memory.scratch(12 * (room := 2 * total))
+            self._buffers = block[: 8 * room].view(float), block[8 * room :].view(np.int32)
             self._buffers[0][: old.nnz], self._buffers[1][: old.nnz] = old.data, old.indices
         data, rows = (buffer[:total] for buffer in self._buffers)
         data[old.nnz :], rows[old.nnz :] = fresh.data, fresh.indices
