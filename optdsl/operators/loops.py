@@ -11,6 +11,22 @@ _TILE = 32  # rows transposed together, so that whole cache lines are written
 
 
 @kernel
+def sparse_dot(lines: Array, i: int, x: Array) -> float:
+    """One line times x, in the precision of x.
+
+    Two plain sums: vector gathers are slower than single loads, and one sum waits on itself.
+    """
+    data, indices, starts = lines
+    even = odd = x.dtype.type(0)
+    p, last, one = np.uint64(starts[i]), np.uint64(starts[i + 1]), np.uint64(1)
+    while p + one < last:
+        even += data[p] * x[indices[p]]
+        odd += data[p + one] * x[indices[p + one]]
+        p += one + one
+    return even + odd + (data[p] * x[indices[p]] if p < last else 0)
+
+
+@kernel
 def line_dots(data: Array, indices: Array, starts: Array, x: Array, out: Array) -> None:
     for i in range(len(out)):
         total = 0.0

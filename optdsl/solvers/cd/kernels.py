@@ -14,6 +14,7 @@ from optdsl.analysis import Separable
 from optdsl.arrays import Array
 from optdsl.atoms.entries import entry_prox
 from optdsl.codegen import Program, kernel, prefetch, slot, vector_kernel
+from optdsl.operators.loops import sparse_dot
 from optdsl.solvers.prox import bindings, block_prox
 
 _FETCHED_LINES = 16  # the processor takes up the rest of a dense column by itself
@@ -78,19 +79,6 @@ def dense_add(columns: Array, j: int, amount: float, state: Array) -> None:
 def dense_cross(columns: Array, i: int, j: int, blank: Array) -> float:
     data, _, starts = columns
     return dense_dot(columns, i, data[starts[j] : starts[j + 1]])
-
-
-@kernel
-def sparse_dot(columns: Array, j: int, state: Array) -> float:
-    """Two plain sums: vector gathers are slower than single loads, and one sum waits on itself."""
-    data, rows, starts = columns
-    even = odd = data.dtype.type(0)
-    p, last, one = np.uint64(starts[j]), np.uint64(starts[j + 1]), np.uint64(1)
-    while p + one < last:
-        even += data[p] * state[rows[p]]
-        odd += data[p + one] * state[rows[p + one]]
-        p += one + one
-    return even + odd + (data[p] * state[rows[p]] if p < last else 0)
 
 
 @kernel

@@ -11,6 +11,7 @@ import numpy as np
 from optdsl.analysis.row_dual import BEND, CENTRE, HIGH, KINK, LOW
 from optdsl.arrays import Array
 from optdsl.codegen import Program, kernel, prefetch, slot, vector_kernel
+from optdsl.operators.loops import sparse_dot
 
 ALPHA, NORM, PREVIOUS, WIDTH = range(5, 9)
 _AHEAD = 4  # rows between a prefetch and its use
@@ -59,18 +60,6 @@ def dense_norm(rows: Array, i: int, inverse: Array) -> float:
     for j in range(np.uint64(len(inverse))):
         total += inverse[j] * data[first + j] * data[first + j]
     return total
-
-
-@kernel
-def sparse_dot(rows: Array, i: int, x: Array) -> float:
-    data, columns, starts = rows
-    even = odd = 0.0
-    p, last, one = np.uint64(starts[i]), np.uint64(starts[i + 1]), np.uint64(1)
-    while p + one < last:
-        even += data[p] * x[columns[p]]
-        odd += data[p + one] * x[columns[p + one]]
-        p += one + one
-    return even + odd + (data[p] * x[columns[p]] if p < last else 0.0)
 
 
 @kernel
